@@ -1,0 +1,13 @@
+"""BriLLM-CS: a graph language model whose history is a sketch. Importing it registers the Auto classes."""
+
+import sys
+from pathlib import Path
+
+DEFAULT_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "wiki-zh")
+
+# PyTorch takes seconds to import, so the command does it only once it knows that there is work to do.
+if Path(sys.argv[0]).stem != "brillm-cs":
+    from .registration import BrillmCsConfig, BrillmCsForCausalLM
+    from .state import BrillmCsState
+
+__all__ = ["DEFAULT_CHECKPOINT", "BrillmCsConfig", "BrillmCsForCausalLM", "BrillmCsState"]

@@ -1,0 +1,66 @@
+"""The model card, written from the record that a run leaves in the config."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+
+from .configuration_brillm_cs import Architecture
+from .modeling_brillm_cs import BrillmCsForCausalLM
+
+TEMPLATE = Path(__file__).with_name("card_template.md")
+
+
+def fingerprint(model: BrillmCsForCausalLM) -> str:
+    """Identifies the weights that results were measured on, whether or not their table is then stored in 8 bits."""
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("network.edges.")}
+    digest = hashlib.sha256()
+    for _, tensor in [*sorted(tensors.items()), ("table", model.network.edges.quantized()["weight"])]:
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def as_text(text: str) -> str:
+    """Markdown that shows `text` as it is, on one line."""
+    return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))
+
+
+def write_card(model: BrillmCsForCausalLM, folder: str | Path, repo_id: str, tags: Sequence[str] = ()) -> None:
+    """Write README.md. Results are left out if the weights have changed since they were measured."""
+    config, run = model.config, model.config.run or {}
+    results = run.get("results") if run.get("fingerprint") == fingerprint(model) else None
+    data = run.get("data", {})
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["brillm-cs", *tags],
+        license=run.get("license"),
+        language=data.get("language"),
+        datasets=[data["hub_id"]] if data.get("hub_id") else None,
+        model_name=repo_id.split("/")[-1],
+    )
+    if results:
+        score = next(value for name, value in results["perplexity"].items() if name.startswith("BriLLM-CS"))
+        dataset = data.get("hub_id") or "custom"
+        metadata.eval_results = [EvalResult("text-generation", dataset, results["text"], "perplexity", score)]
+    card = ModelCard.from_template(
+        metadata,
+        template_str=TEMPLATE.read_text(encoding="utf-8"),
+        as_text=as_text,
+        repo_id=repo_id,
+        config=config,
+        parameters=model.num_parameters(),
+        limit=model.network.memory.max_length,
+        run=run,
+        results=results,
+        settings={
+            **{field.name: getattr(config, field.name) for field in fields(Architecture)},
+            **run.get("recipe", {}),
+        },
+        example=repr(run.get("example_prompt", "The")).replace("`", r"\x60"),
+    )
+    card.save(Path(folder, "README.md"))

@@ -1,0 +1,35 @@
+"""The `brillm-cs` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "train": "from raw text to a checkpoint: tokenizer, graph, weights and card",
+    "generate": "continue a prompt",
+    "evaluate": "exact perplexity on some text, beside n-gram controls",
+    "inspect": "draw a text's path through the graph, with each step's energy and rivals",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="brillm-cs",
+        description="A graph language model whose history is a sketch.",
+        epilog="\n".join(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="see brillm-cs COMMAND --help")
+    chosen = parser.parse_args(argv)
+
+    from . import commands
+
+    try:
+        getattr(commands, chosen.command)(chosen.options)
+    except (ValueError, OSError) as error:
+        sys.exit(f"brillm-cs: {error}")
+
+
+if __name__ == "__main__":
+    main()

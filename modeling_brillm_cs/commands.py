@@ -1,0 +1,153 @@
+"""Each command's options, and what it prints. A command imports only the workflow that it runs."""
+
+import json
+import warnings
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from transformers import AutoTokenizer, HfArgumentParser, PreTrainedTokenizerBase, TextStreamer
+from transformers.utils import logging
+
+from . import DEFAULT_CHECKPOINT
+from .cli import COMMANDS
+from .configuration_brillm_cs import Architecture
+from .registration import BrillmCsConfig, BrillmCsForCausalLM
+
+
+def _parser(command: str) -> ArgumentParser:
+    parser = ArgumentParser(
+        f"brillm-cs {command}", description=COMMANDS[command], formatter_class=ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--model", default=DEFAULT_CHECKPOINT, help="a folder or a Hub id")
+    parser.add_argument("--device", default="cpu", help="a PyTorch device")
+    parser.add_argument("--no_heavy_hitters", action="store_true", help="use the graph network alone")
+    return parser
+
+
+def _load(options: Namespace) -> tuple[BrillmCsForCausalLM, PreTrainedTokenizerBase]:
+    logging.disable_progress_bar()
+    if options.model.startswith(("/", ".")) and not Path(options.model, "config.json").exists():
+        raise FileNotFoundError(f"{options.model} is not a model's folder: it has no config.json.")
+    settings, _ = BrillmCsConfig.get_config_dict(options.model)
+    if settings.get("model_type") != BrillmCsConfig.model_type:
+        raise ValueError(f"{options.model} is not a BriLLM-CS model.")
+    model = BrillmCsForCausalLM.from_pretrained(options.model).to(options.device)
+    model.config.heavy_hitters &= not options.no_heavy_hitters
+    return model, AutoTokenizer.from_pretrained(options.model)
+
+
+def _print_results(results: dict[str, Any]) -> None:
+    print(f"Perplexity on {results['tokens']:,} tokens in {results['documents']:,} documents")
+    if results["longest_context"]:
+        print(f"(BriLLM-CS read them in pieces of {results['longest_context']:,} tokens, its memory's limit)")
+    for name, value in results["perplexity"].items():
+        print(f"{value:10.2f}  {name}")
+
+
+def recipe_flags(file: str | Path) -> list[str]:
+    """A YAML recipe as flags, so that one parser checks both."""
+    try:
+        recipe = yaml.safe_load(Path(file).read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{file} is not valid YAML: {error}") from error
+    if not isinstance(recipe, dict):
+        raise ValueError(f"{file} must hold lines of `option: value`.")
+    flags: list[str] = []
+    for name, value in recipe.items():
+        if value is not None:
+            flags += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+    return flags
+
+
+def train(argv: list[str]) -> None:
+    from .training.trainer import BrillmCsTrainingArguments
+    from .training.workflow import Job
+    from .training.workflow import train as run
+
+    first = ArgumentParser(add_help=False, allow_abbrev=False)
+    first.add_argument("--recipe", help="A YAML file of these options. Flags override it.")
+    chosen, flags = first.parse_known_args(argv)
+    kinds = Job, Architecture, BrillmCsTrainingArguments
+    parser = HfArgumentParser(kinds, prog="brillm-cs train", description=COMMANDS["train"], parents=[first])
+    parser.usage = "brillm-cs train --data DATA --output_dir FOLDER [--recipe FILE] [options]"
+    flags = [*(recipe_flags(chosen.recipe) if chosen.recipe else ()), *flags]
+    job, architecture, args, _ = parser.parse_args_into_dataclasses(flags, look_for_args_file=False)
+    if results := run(job, architecture, args):
+        _print_results(results)
+
+
+def generate(argv: list[str]) -> None:
+    parser = _parser("generate")
+    parser.add_argument("prompt")
+    parser.add_argument("--max_new_tokens", type=int, default=100, help="at most this many tokens are added")
+    parser.add_argument("--temperature", type=float, default=0.9, help="0 is greedy")
+    parser.add_argument("--top_k", type=int, default=50, help="sample from this many tokens; 0 is all")
+    parser.add_argument("--num_beams", type=int, default=1, help="above 1, beam search without sampling")
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+    options = parser.parse_args(argv)
+    model, tokenizer = _load(options)
+    torch.manual_seed(torch.seed() if options.seed is None else options.seed)
+    inputs = tokenizer(options.prompt, return_tensors="pt").to(model.device)
+    if not options.prompt:
+        raise ValueError("The prompt is empty.")
+    settings: dict[str, Any] = {"max_new_tokens": options.max_new_tokens, "num_beams": options.num_beams}
+    if options.num_beams > 1:
+        print(tokenizer.decode(model.generate(**inputs, **settings)[0], skip_special_tokens=True))
+        return
+    if options.temperature:
+        settings |= {"do_sample": True, "temperature": options.temperature, "top_k": options.top_k}
+    model.generate(**inputs, **settings, streamer=TextStreamer(tokenizer, skip_special_tokens=True))
+
+
+def evaluate(argv: list[str]) -> None:
+    parser = _parser("evaluate")
+    parser.add_argument("data", help="a Hub dataset id, a folder, or a text, JSON, CSV or Parquet file")
+    parser.add_argument("--text_column", default="text", help="the column that holds the text")
+    parser.add_argument("--split", default="validation", help="of a Hub dataset")
+    parser.add_argument("--train_data", help="text to count the Kneser-Ney 5-gram controls on")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.parse_args(argv)
+
+    from .evaluation import evaluate as measure
+    from .ngrams import KneserNey
+    from .sources import read_documents
+    from .training.corpus import encode, hold_out
+    from .training.workflow import Job
+
+    texts = read_documents(options.data, options.text_column, options.split)
+    model, tokenizer = _load(options)
+    ngrams, gate_documents = None, []
+    if options.train_data:
+        documents = encode(tokenizer, read_documents(options.train_data, options.text_column))
+        share = (model.config.run or {}).get("recipe", {}).get("held_out", Job.held_out)
+        stream, *held_out = hold_out(documents, share)
+        ngrams, gate_documents = KneserNey(stream, model.config.vocab_size), held_out[0] + held_out[1]
+    results = measure(model, encode(tokenizer, texts), ngrams, gate_documents)
+    if options.json:
+        print(json.dumps(results, indent=2))
+    else:
+        _print_results(results)
+
+
+def inspect(argv: list[str]) -> None:
+    parser = _parser("inspect")
+    parser.add_argument("text")
+    parser.add_argument("--output", type=Path, default="brillm-cs-path.svg", help="the picture: .svg, .png or .pdf")
+    parser.add_argument("--rivals", type=int, default=3, help="other tokens shown at each step")
+    options = parser.parse_args(argv)
+
+    from .inspection import describe_path, draw_path, trace_path
+
+    steps = trace_path(*_load(options), options.text, options.rivals)
+    print(describe_path(steps))
+    with warnings.catch_warnings():
+        # Only pixels need a font on this machine.
+        warnings.filterwarnings("ignore" if options.output.suffix == ".svg" else "error", "Glyph .* missing")
+        try:
+            draw_path(steps, options.output)
+        except UserWarning as error:
+            raise ValueError(f"No installed font draws this text, so save an .svg instead. {error}") from error
+    print(f"Saved {options.output}")

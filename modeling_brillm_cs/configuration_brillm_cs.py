@@ -1,0 +1,121 @@
+"""The settings of a BriLLM-CS model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+FORMAT_VERSION = 1
+MEMORY_NAMES = ("mean", "sketch", "projection", "learned", "hybrid")
+MAX_VOCAB_SIZE = 46_340  # A pair of tokens is stored as one int32.
+
+PUBLISHED: dict[str, Any] = {
+    "memory": "mean",
+    "position_encoding": True,
+    "readout": False,
+    "node_terms": False,
+    "bigram_prior": False,
+    "energy_scale": 1.0,
+    "heavy_hitters": False,
+}
+
+
+def option(default: Any, description: str) -> Any:
+    """A dataclass field that is also a command-line flag and a key of a recipe."""
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class Architecture:
+    """Everything about a model that its trainer chooses."""
+
+    vocab_size: int = option(4000, "Nodes of the graph.")
+    hidden_size: int = option(32, "Numbers in an energy.")
+    max_edges: int = option(20_000, "How many of the most frequent edges own a matrix.")
+    memory: str = option("hybrid", f"How history is kept: {', '.join(MEMORY_NAMES)}.")
+    memory_size: int = option(128, "Numbers in the memory's state.")
+    sketch_matrix: str = option("hadamard", "The fixed matrix of a sketch: hadamard or rademacher.")
+    decays: list[float] = field(
+        default_factory=lambda: [0.7, 0.97],
+        metadata={"help": "Each decay governs an equal share of a sketch. 1 is the plain streaming sketch."},
+    )
+    sketch_rank: int = option(32, "Largest rank of the learned memory's projection.")
+    recent_steps: int = option(2, "Energies that the hybrid memory keeps exactly.")
+    max_positions: int = option(512, "Longest text that the mean and projection memories read.")
+    position_encoding: bool = option(False, "Add a sinusoidal position encoding to each energy.")
+    readout: bool = option(True, "Read the memory through a linear map and LayerNorm.")
+    node_terms: bool = option(True, "Give each node a matrix as a source, a bias as a target and a vector to remember.")
+    bigram_prior: bool = option(True, "Add the Kneser-Ney bigram log-probability to each score.")
+    energy_scale: float = option(1.5, "Multiplies the energy's norm in a score.")
+    heavy_hitters: bool = option(True, "Mix in the document's own n-gram counts.")
+    window_size: int = option(1024, "Recent tokens whose n-grams are counted exactly.")
+    tail_buckets: int = option(1024, "Buckets in each sketch of older n-grams.")
+    tail_slots: int = option(32, "N-grams that a bucket holds.")
+    l1_weight: float = option(0.0, "Weight of the L1 penalty on energies.")
+    orthogonality_weight: float = option(0.01, "Weight of the learned memory's orthogonality penalty.")
+    consistency_weight: float = option(0.0, "Weight of the consistency loss. At 0 it is only measured.")
+
+
+class BrillmCsConfig(PreTrainedConfig, Architecture):
+    """An `Architecture`, the size of the graph that a corpus gave it, and the record of the run that trained it."""
+
+    model_type = "brillm_cs"
+    keys_to_ignore_at_inference = ["cache", "last_hidden_state"]
+    _auto_class = "AutoConfig"
+
+    num_edges: int = 0
+    num_bigrams: int = 0
+    pad_token_id: int | None = None
+    eos_token_id: int | None = None
+    format_version: int = FORMAT_VERSION
+    run: dict[str, Any] | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        self.check()
+
+    @classmethod
+    def published(cls, **settings: Any) -> "BrillmCsConfig":
+        """BriLLM as published: the mean memory, position encoding, and the bare norm of the energy as the score."""
+        return cls(**{**PUBLISHED, "memory_size": settings.get("hidden_size", cls.hidden_size), **settings})
+
+    @property
+    def sketch_size(self) -> int:
+        """The numbers of the memory that are not exact energies."""
+        return self.memory_size - (self.recent_steps * self.hidden_size if self.memory == "hybrid" else 0)
+
+    def check(self) -> None:
+        """Raise `ValueError` for settings that make no model."""
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This checkpoint has format version {self.format_version}, and this code reads up to "
+                f"{FORMAT_VERSION}. Upgrade brillm-pic."
+            )
+        sizes = "vocab_size hidden_size memory_size sketch_rank recent_steps max_positions tail_buckets tail_slots"
+        for name, least in {**dict.fromkeys(sizes.split(), 1), "max_edges": 0, "window_size": 8}.items():
+            if getattr(self, name) < least:
+                raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}.")
+        if self.vocab_size > MAX_VOCAB_SIZE:
+            raise ValueError(
+                f"vocab_size is {self.vocab_size:,}, and the graph holds at most {MAX_VOCAB_SIZE:,} nodes."
+            )
+        if self.memory not in MEMORY_NAMES:
+            raise ValueError(f"memory must be one of {', '.join(MEMORY_NAMES)}, not {self.memory!r}.")
+        if self.sketch_matrix not in ("hadamard", "rademacher"):
+            raise ValueError(f"sketch_matrix must be hadamard or rademacher, not {self.sketch_matrix!r}.")
+        if not self.decays or not all(0 <= decay <= 1 for decay in self.decays):
+            raise ValueError(f"decays must be one or more numbers from 0 to 1, not {self.decays}.")
+        if not self.readout and self.memory_size != self.hidden_size:
+            raise ValueError(f"Without a readout, memory_size must equal hidden_size ({self.hidden_size}).")
+        if self.memory == "mean" and self.memory_size % self.hidden_size:
+            raise ValueError(f"The mean memory needs a memory_size that is a multiple of {self.hidden_size}.")
+        size = self.sketch_size
+        if size < 0:
+            raise ValueError(f"memory_size {self.memory_size} cannot hold recent_steps={self.recent_steps} energies.")
+        fixed_hadamard = self.memory in ("sketch", "hybrid") and self.sketch_matrix == "hadamard"
+        if (fixed_hadamard or self.memory == "learned") and size & (size - 1):
+            other = ', or set sketch_matrix="rademacher"' if fixed_hadamard else ""
+            raise ValueError(
+                f"A Hadamard sketch needs a size that is a power of two, and memory_size {self.memory_size} "
+                f"leaves it {size} numbers. Change memory_size{other}."
+            )

@@ -1,0 +1,76 @@
+"""The kernel of `heavy_hitters.Counts.advance`."""
+
+from numpy import ndarray
+
+from ..heavy_hitters import EMPTY, HASH_MODULUS, HASH_MULTIPLIER, LONGEST_CONTEXT, WINDOW_EXPERTS, WINDOW_PARTS
+from .simd import kernel
+
+CONTEXTS = tuple(context for context, _ in WINDOW_EXPERTS)
+REACHES = tuple(reach or 2**30 for _, reach in WINDOW_EXPERTS)
+
+
+@kernel
+def locate(older: int, newer: int, order: int, size: int, buckets: int) -> tuple[int, int]:
+    context = older * size + newer if order else newer
+    return context, max(context, 0) * HASH_MULTIPLIER % HASH_MODULUS % buckets
+
+
+@kernel
+def write(
+    window: ndarray, matches: ndarray, unigrams: ndarray, keys: ndarray, weights: ndarray, hits: ndarray, token: int
+) -> None:
+    leaving, size = window[2], len(unigrams)
+    if leaving != EMPTY:
+        unigrams[leaving] += 1
+        for order in range(2):
+            context, bucket = locate(window[0], window[1], order, size, keys.shape[1])
+            if context >= 0:
+                key, slot = context * size + leaving, 0
+                for other in range(keys.shape[2]):
+                    if keys[order, bucket, other] == key:
+                        slot = other
+                        break
+                    if weights[order, bucket, other] < weights[order, bucket, slot]:
+                        slot = other
+                if keys[order, bucket, slot] != key:
+                    keys[order, bucket, slot], hits[order, bucket, slot] = key, 0
+                hits[order, bucket, slot] += 1
+                weights[order, bucket, slot] += 1
+    for j in range(len(matches)):
+        matches[j] = min(matches[j] + 1, LONGEST_CONTEXT) * (window[j + 2] == token)
+    for j in range(len(window) - 1):
+        window[j] = window[j + 1]
+    window[-1] = token
+
+
+@kernel
+def read(window: ndarray, matches: ndarray, unigrams: ndarray, keys: ndarray, hits: ndarray, out: ndarray) -> None:
+    size, document = len(unigrams), len(CONTEXTS)
+    out[:] = 0
+    for j in range(len(matches)):
+        if window[j + 2] != EMPTY:
+            for expert in range(document):
+                if matches[j] < CONTEXTS[expert]:
+                    break
+                out[expert, window[j + 2]] += len(matches) - j <= REACHES[expert]
+    for part in range(len(WINDOW_PARTS)):
+        source, target = out[WINDOW_PARTS[part]], out[document + part]
+        for token in range(size):
+            target[token] = source[token] + (unigrams[token] if part == 0 else 0)
+    for order in range(2):
+        context, bucket = locate(window[-2], window[-1], order, size, keys.shape[1])
+        for slot in range(keys.shape[2]):
+            if keys[order, bucket, slot] // size == context:
+                out[document + 1 + order, keys[order, bucket, slot] % size] += hits[order, bucket, slot]
+
+
+@kernel
+def advance(counts: tuple, tokens: ndarray, mask: ndarray, out: ndarray) -> None:
+    """`out` has no columns when nothing is to be read."""
+    window, matches, unigrams, keys, weights, hits = counts
+    for b in range(tokens.shape[0]):
+        for t in range(tokens.shape[1]):
+            if mask[b, t]:
+                write(window[b], matches[b], unigrams[b], keys[b], weights[b], hits[b], tokens[b, t])
+            if out.shape[1]:
+                read(window[b], matches[b], unigrams[b], keys[b], hits[b], out[b, t])

@@ -1,0 +1,140 @@
+"""BriLLM-CS as a transformers model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin
+from transformers.utils import ModelOutput
+
+from .configuration_brillm_cs import BrillmCsConfig
+from .edges import EdgeTable
+from .graph import check_ids, count_graph
+from .heavy_hitters import Counts, Gates, describe
+from .memories import Memory
+from .network import GraphNetwork, Trace
+from .pretrained import BrillmCsPreTrainedModel
+from .state import BrillmCsState
+
+TOKENS_PER_MIX = 128  # The experts' counts take 144 kB a token, so they are made and mixed a few tokens at a time.
+
+
+@dataclass
+class BrillmCsOutput(ModelOutput):
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    cache: BrillmCsState | None = None
+    last_hidden_state: Tensor | None = None
+
+
+class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
+    """A graph language model whose history is a sketch, mixed with the document's own n-gram counts."""
+
+    _is_stateful = True
+
+    def __init__(self, config: BrillmCsConfig) -> None:
+        config.check()  # `from_pretrained` overrides settings after the config has checked itself.
+        super().__init__(config)
+        self.network = GraphNetwork(config)
+        self.gates = Gates()
+        self.post_init()
+
+    @classmethod
+    def from_corpus(cls, config: BrillmCsConfig, tokens: Tensor) -> "BrillmCsForCausalLM":
+        """An untrained model whose edges and prior are counted from a stream of token ids."""
+        graph = count_graph(tokens, config.vocab_size, config.max_edges)
+        sizes = {"num_edges": len(graph["edges"]), "num_bigrams": len(graph["bigrams"])}
+        model = cls(BrillmCsConfig(**{**config.to_dict(), **sizes}))
+        model.network.graph.load_state_dict(graph)
+        return model
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, GraphNetwork | EdgeTable | Memory | Gates):
+            module.reset_parameters()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.network.start_bias
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    def empty_state(self, rows: int) -> BrillmCsState:
+        state = self.network.empty_state(rows)
+        if self.config.heavy_hitters:
+            state.counts = Counts.empty(self.config, rows, state.node.device)
+        return state
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: BrillmCsState | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> BrillmCsOutput | tuple:
+        """Exact logits over the whole vocabulary, for the last `logits_to_keep` positions or for all.
+
+        Padding may stand anywhere. `cache` is the state that an earlier call returned, and is advanced in place.
+        In training mode the loss includes the config's penalties.
+        """
+        if kwargs.get("inputs_embeds") is not None:
+            raise ValueError("BriLLM-CS follows edges between tokens, so it takes input_ids and not inputs_embeds.")
+        if input_ids is None or input_ids.ndim != 2:
+            raise ValueError("input_ids must have the shape (batch, length).")
+        tokens, mask = self._checked(input_ids, attention_mask, cache)
+        state = cache if cache is not None else self.empty_state(len(tokens))
+        table = self.network.edges(state.signal.dtype)
+        trace = self.network(table, tokens, mask, state)
+        mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
+        skipped = max(tokens.shape[1] - logits_to_keep, 0) if logits_to_keep else 0
+        logits = self._logits(table, trace, tokens, mask, state.counts, skipped)
+
+        loss = None
+        if labels is not None:
+            check_ids(labels.masked_fill(labels == -100, 0), self.config.vocab_size, "labels")
+            loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+            if self.training:
+                share = (labels[:, 1:] != -100).sum() / items if (items := kwargs.get("num_items_in_batch")) else 1
+                loss = loss + share * self.network.penalties(trace, mask)[0]
+        keep_state = labels is None if use_cache is None else use_cache
+        output = BrillmCsOutput(loss, logits, state if keep_state else None, trace.signals)
+        return output.to_tuple() if return_dict is False else output
+
+    def _checked(
+        self, tokens: Tensor, mask: Tensor | None, cache: BrillmCsState | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if tokens.numel() == 0:
+            raise ValueError("The prompt is empty: BriLLM-CS needs at least one token to start from.")
+        if cache is not None and len(cache.node) != len(tokens):
+            raise ValueError(f"The cache holds {len(cache.node)} texts, and input_ids has {len(tokens)}.")
+        if mask is not None:
+            mask = mask[:, -tokens.shape[1] :].bool()
+            if cache is None and not mask.any(1).all():
+                raise ValueError("A prompt in the batch is empty: its attention_mask is all zeros.")
+            tokens = tokens * mask
+        check_ids(tokens, self.config.vocab_size)
+        return tokens.long(), mask
+
+    def _logits(
+        self, table: Tensor, trace: Trace, tokens: Tensor, mask: Tensor, counts: Counts | None, skipped: int
+    ) -> Tensor:
+        nodes, lengths, signals = trace.nodes[:, skipped:], trace.lengths[:, skipped:], trace.signals[:, skipped:]
+        scores = self.network.scores(table, nodes.flatten(), lengths.flatten(), signals.flatten(0, 1))
+        scores = scores.unflatten(0, nodes.shape)
+        if counts is None:
+            return scores
+        if skipped:
+            counts.advance(tokens[:, :skipped], mask[:, :skipped], read=False)
+        frequencies, logits = self.network.graph.tables()[1].totals[nodes], []
+        columns = scores, frequencies, tokens[:, skipped:], mask[:, skipped:]
+        steps = max(1, TOKENS_PER_MIX // len(tokens))
+        for score, frequency, token, active in zip(*(column.split(steps, 1) for column in columns), strict=True):
+            seen = counts.advance(token, active, read=True).flatten(0, 1)
+            mixed = self.gates.mix(score.flatten(0, 1).softmax(-1), seen, *describe(seen, frequency.flatten()))
+            logits.append(mixed.view_as(score))
+        return torch.cat(logits, dim=1)

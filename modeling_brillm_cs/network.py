@@ -1,0 +1,167 @@
+"""The graph network: the recurrence along a text, and the scores of the next token.
+
+drive(u, v) = (W_0 + W_u + W_uv) z + b_0 + b_u + b_uv + t_v + PE
+e_i         = GeLU(drive(x_{i-1}, x_i)),    e_0 = GeLU(1/d + start[x_0] + PE_0)
+s_i         = memory(s_{i-1}, e_i + node[x_i]),    z_i = readout(s_i)
+score(v)    = log P(v | x_i) + energy_scale · ‖GeLU(drive(x_i, v))‖
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from .configuration_brillm_cs import BrillmCsConfig
+from .edges import EdgeTable, all_strengths, path_maps, product
+from .graph import NO_ROW, Graph
+from .memories import MEMORIES
+from .state import BrillmCsState
+
+
+class Trace(NamedTuple):
+    """A pass over (B, T) tokens. On padding, a row repeats its last token's node, length, memory and signal."""
+
+    nodes: Tensor
+    lengths: Tensor
+    rows: Tensor  # (B, T, 2): the table's rows on the way into each token
+    offsets: Tensor  # the drive's terms that do not depend on z; their gradient is the drive's
+    energies: Tensor
+    memories: Tensor
+    signals: Tensor
+
+
+def position_encoding(positions: Tensor, width: int) -> Tensor:
+    index = torch.arange(width, device=positions.device)
+    angles = positions[..., None] * 10_000 ** (-(index - index % 2) / width)
+    return torch.where(index % 2 == 0, angles.sin(), angles.cos())
+
+
+class GraphNetwork(nn.Module):
+    def __init__(self, config: BrillmCsConfig) -> None:
+        super().__init__()
+        self.config = config
+        size, width = config.vocab_size, config.hidden_size
+        self.graph = Graph(size, config.num_edges, config.num_bigrams)
+        self.edges = EdgeTable(config.num_edges + size * config.node_terms, width)
+        self.shared = nn.Linear(width, width, bias=False)
+        self.shared_bias = nn.Parameter(torch.empty(width))
+        self.start_bias = nn.Embedding(size, width)
+        self.memory = MEMORIES[config.memory](config)
+        self.probe = nn.Linear(config.memory_size, width)
+        if config.node_terms:
+            self.target_bias = nn.Parameter(torch.empty(size, width))
+            self.node_vectors = nn.Embedding(size, width)
+        if config.readout:
+            self.readout = nn.Linear(config.memory_size, width)
+            self.norm = nn.LayerNorm(width)
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.shared.weight, std=0.5 * self.config.hidden_size**-0.5)
+        for tensor in (self.shared_bias, self.start_bias.weight, self.probe.weight, self.probe.bias):
+            init.zeros_(tensor)
+        if self.config.node_terms:
+            init.normal_(self.target_bias, std=0.02)
+            init.normal_(self.node_vectors.weight, std=0.3)
+        if self.config.readout:
+            init.normal_(self.readout.weight, std=self.config.memory_size**-0.5)
+            init.zeros_(self.readout.bias)
+            init.ones_(self.norm.weight)
+            init.zeros_(self.norm.bias)
+
+    def empty_state(self, rows: int) -> BrillmCsState:
+        zeros = self.shared_bias.new_zeros
+        length = zeros(rows, dtype=torch.long)
+        memory, signal = zeros(rows, self.config.memory_size), zeros(rows, self.config.hidden_size)
+        return BrillmCsState(memory, signal, length - 1, length, counts=None)
+
+    def targets(self) -> Tensor:
+        """t_v for every node."""
+        if self.config.node_terms:
+            return self.target_bias
+        return self.shared_bias.new_zeros(self.config.vocab_size, self.config.hidden_size)
+
+    def node_rows(self, nodes: Tensor) -> Tensor:
+        return nodes + self.config.num_edges if self.config.node_terms else torch.full_like(nodes, NO_ROW)
+
+    def forward(self, table: Tensor, tokens: Tensor, mask: Tensor | None, state: BrillmCsState) -> Trace:
+        """Let the energy flow along `tokens`, from `state`, which is advanced. This is the only recurrence."""
+        config = self.config
+        nodes = torch.cat([state.node[:, None], tokens], dim=1)
+        steps = torch.arange(1, nodes.shape[1], device=tokens.device)
+        if mask is not None:
+            nodes = nodes.gather(1, nn.functional.pad((steps * mask).cummax(1).values, (1, 0)))
+        lengths = state.length[:, None] + (steps if mask is None else mask.cumsum(1))
+        if self.memory.max_length and (longest := int(lengths.max())) > self.memory.max_length:
+            raise ValueError(
+                f"The text has reached {longest:,} tokens, and the {config.memory} memory reads at most "
+                f"{self.memory.max_length:,} (max_positions). The sketch, learned and hybrid memories have no limit."
+            )
+
+        sources, positions = nodes[:, :-1], (lengths - 1).clamp(min=0)
+        first = (sources < 0)[..., None]  # z is still zero there, so only the offset drives the energy
+        rows = torch.stack([self.graph.tables()[0].find(sources, tokens), self.node_rows(sources)], dim=-1)
+        rows = rows.masked_fill(first, NO_ROW)
+        offsets = self.shared_bias + nn.functional.embedding(tokens, self.targets())
+        offsets = torch.where(first, 1 / config.hidden_size + self.start_bias(tokens), offsets)
+        if config.position_encoding:
+            offsets = offsets + position_encoding(positions, config.hidden_size).to(offsets.dtype)
+        vectors = self.node_vectors(tokens) if config.node_terms else torch.zeros_like(offsets)
+
+        memory, signal, history = state.memory, state.signal, []
+        inputs = zip(path_maps(table, rows), offsets.unbind(1), vectors.unbind(1), positions.unbind(1), strict=True)
+        for step, (own_map, offset, vector, position) in enumerate(inputs):
+            energy = nn.functional.gelu(self.shared(signal) + own_map(signal) + offset)
+            written = self.memory(memory, energy + vector, position)
+            read = self.norm(self.readout(written)).to(signal.dtype) if config.readout else written
+            if mask is not None:
+                active = mask[:, step, None]
+                written, read = torch.where(active, written, memory), torch.where(active, read, signal)
+            memory, signal = written, read
+            history.append((energy, memory, signal))
+
+        state.memory, state.signal, state.node, state.length = (
+            memory,
+            signal,
+            nodes[:, -1].clone(),
+            lengths[:, -1].clone(),
+        )
+        state.columns += tokens.shape[1]
+        energies, memories, signals = (torch.stack(series, dim=1) for series in zip(*history, strict=True))
+        return Trace(nodes[:, 1:].clamp(min=0), lengths, rows, offsets, energies, memories, signals)
+
+    def common_drive(self, table: Tensor, nodes: Tensor, lengths: Tensor, signals: Tensor) -> Tensor:
+        """The part of drive(u, v) that does not depend on v: (N,), (N,), (N, d) -> (N, d)."""
+        drive = self.shared(signals) + self.shared_bias + product(table, self.node_rows(nodes)[:, None], signals)
+        if self.config.position_encoding:
+            drive = drive + position_encoding(lengths, self.config.hidden_size).to(drive.dtype)
+        return drive
+
+    def strengths(self, table: Tensor, nodes: Tensor, lengths: Tensor, signals: Tensor) -> Tensor:
+        """The norm of the energy that would flow to each node: (N, V)."""
+        drives = self.common_drive(table, nodes, lengths, signals)
+        return all_strengths(table, self.graph.tables()[0], self.targets(), nodes, signals, drives).float()
+
+    def scores(self, table: Tensor, nodes: Tensor, lengths: Tensor, signals: Tensor) -> Tensor:
+        scores = self.config.energy_scale * self.strengths(table, nodes, lengths, signals)
+        return scores + self.graph.tables()[1].after(nodes).log() if self.config.bigram_prior else scores
+
+    def penalties(self, trace: Trace, mask: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The weighted penalties, and each one's own value, as means over the tokens in `mask`.
+
+        Consistency is the relative squared error of a linear probe that rebuilds the mean of all energies so far from
+        the memory. The probe always learns; the memory learns from it in proportion to `consistency_weight`.
+        """
+        config, weights = self.config, mask / mask.sum().clamp(min=1)
+        history = (trace.energies.detach().float() * mask[..., None]).cumsum(1) / mask.cumsum(1).clamp(min=1)[..., None]
+        memories = trace.memories.detach()
+        if config.consistency_weight:
+            memories = torch.lerp(memories, trace.memories, config.consistency_weight)
+        errors = (self.probe(memories) - history).square().sum(-1) / (history.square().sum(-1) + 1e-2)
+        values = {"l1": (trace.energies.abs().mean(-1) * weights).sum(), "consistency": (errors * weights).sum()}
+        consistency = values["consistency"] - (1 - config.consistency_weight) * values["consistency"].detach()
+        total = config.l1_weight * values["l1"] + consistency
+        if (orthogonality := self.memory.orthogonality()) is not None:
+            values["orthogonality"] = orthogonality
+            total = total + config.orthogonality_weight * orthogonality
+        return total, values

@@ -1,0 +1,80 @@
+"""Saving, loading and pushing."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from huggingface_hub import CommitInfo, HfApi
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from .configuration_brillm_cs import BrillmCsConfig
+
+
+class BrillmCsPreTrainedModel(PreTrainedModel):
+    config_class = BrillmCsConfig
+    _auto_class = "AutoModelForCausalLM"
+    _no_split_modules = ["BrillmCsForCausalLM"]
+    _location: dict[str, Any] | None = None  # where it was loaded from, and so where its tokenizer is
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: Any, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.network.edges.absorb_scale()
+        model._location = {name: kwargs[name] for name in ("revision", "subfolder", "cache_dir") if kwargs.get(name)}
+        return loaded
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike, *args: Any, quantize: bool = False, **kwargs: Any
+    ) -> None:
+        """Save weights, config and code. `quantize` stores the table of matrices in 8 bits."""
+        name = "modeling_brillm_cs.BrillmCsForCausalLM"
+        self.config.auto_map = {"AutoModel": name, "AutoModelForCausalLM": name}
+        if quantize:
+            table = {f"network.edges.{key}": value for key, value in self.network.edges.quantized().items()}
+            kwargs["state_dict"] = {**(kwargs.get("state_dict") or self.state_dict()), **table}
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        quantize: bool = False,
+        private: bool | None = None,
+        token: bool | str | None = None,
+        revision: str | None = None,
+        create_pr: bool = False,
+        max_shard_size: int | str = "50GB",
+        tags: Sequence[str] | None = None,
+        **commit: Any,
+    ) -> CommitInfo:
+        """Upload weights, code, tokenizer and card in one commit. The tokenizer defaults to the one saved with it."""
+        if tokenizer is None:
+            tokenizer = self._saved_tokenizer(token)
+        api = HfApi(token=token)
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if revision not in (None, "main") and not revision.startswith("refs/pr/"):
+            api.create_branch(repo_id, branch=revision, exist_ok=True)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, quantize=quantize, max_shard_size=max_shard_size)
+            tokenizer.save_pretrained(folder)
+            try:
+                from modeling_brillm_cs.card import write_card
+            except ImportError:
+                pass  # Code from the Hub has no template, so the repository keeps the card that it has.
+            else:
+                write_card(self, folder, repo_id, [*(self.model_tags or ()), *(tags or ())])
+            return api.upload_folder(
+                repo_id=repo_id, folder_path=folder, revision=revision, create_pr=create_pr, **commit
+            )
+
+    def _saved_tokenizer(self, token: bool | str | None) -> PreTrainedTokenizerBase:
+        advice = "No tokenizer was saved with this model. Pass it: push_to_hub(repo_id, tokenizer=tokenizer)."
+        if self._location is None:
+            raise ValueError(advice)
+        try:
+            return AutoTokenizer.from_pretrained(self.name_or_path, config=self.config, token=token, **self._location)
+        except (OSError, ValueError) as error:
+            raise ValueError(advice) from error

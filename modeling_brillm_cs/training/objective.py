@@ -1,0 +1,106 @@
+"""One batch's sampled loss and its gradients, without a dense gradient for the table."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backend import kernels_for
+from ..edges import product, strength
+from ..network import GraphNetwork
+from .sampling import Candidates, RivalSampler
+
+DROPOUT_MASKS = 4093
+
+
+class RowGradients(NamedTuple):
+    """The table's gradient, as its factors: pair p adds [signals[tokens[p]], 1] ⊗ gradients[p] to row rows[p]."""
+
+    rows: Tensor
+    tokens: Tensor
+    gradients: Tensor
+    signals: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor, gradients: Tensor, signals: Tensor) -> "RowGradients":
+        """From the rows (N, R) that each token's signal went through, where -1 names none."""
+        tokens, which = torch.nonzero(rows >= 0, as_tuple=True)
+        return cls(rows[tokens, which], tokens, gradients[tokens], signals.detach())
+
+    @classmethod
+    def join(cls, parts: "list[RowGradients]") -> "RowGradients":
+        shifted, offset = [], 0
+        for part in parts:
+            shifted.append(part._replace(tokens=part.tokens + offset))
+            offset += len(part.signals)
+        return cls(*(torch.cat(column) for column in zip(*shifted, strict=True)))
+
+
+def contrast(
+    table: Tensor, target_bias: Tensor, signals: Tensor, drives: Tensor, scale: float, groups: Tensor,
+    true: Candidates, rivals: Candidates,
+) -> tuple[Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]:  # fmt: skip
+    """The summed loss of each true token against `rivals[groups]`.
+
+    Also returns its gradients for `target_bias`, `signals` and `drives`, and the table's (rows, tokens, gradients).
+    """
+    if kernels := kernels_for(table):
+        return kernels.contrast(table, target_bias, signals, drives, scale, groups, true, rivals)
+    leaves = target_bias, signals, drives = [t.detach().requires_grad_() for t in (target_bias, signals, drives)]
+    targets, rows, log_weights = (torch.cat([a[:, None], b[groups]], 1) for a, b in zip(true, rivals, strict=True))
+    log_weights[:, 1:].masked_fill_(targets[:, 1:] == targets[:, :1], -torch.inf)
+    tokens, places = torch.nonzero(log_weights > -torch.inf, as_tuple=True)
+    rows = rows[tokens, places]
+    owned = torch.nonzero(rows >= 0)[:, 0]
+    own = product(table, rows[owned, None], signals.index_select(0, tokens[owned]))
+    drive = drives.index_select(0, tokens) + target_bias.index_select(0, targets[tokens, places])
+    logits = log_weights.index_put((tokens, places), scale * strength(drive.index_add_(0, owned, own)), accumulate=True)
+    loss = -logits.log_softmax(1)[:, 0].sum()
+    *gradients, to_own = torch.autograd.grad(loss, [*leaves, own])
+    return loss.detach(), tuple(gradients), (rows[owned], tokens[owned], to_own)
+
+
+def dropout_masks(tokens: Tensor, width: int, rate: float, generator: torch.Generator) -> Tensor:
+    """Masks that depend on the seed and on each row's own tokens, and not on the rest of the batch."""
+    masks = (torch.rand(DROPOUT_MASKS, width, generator=generator) >= rate) / (1 - rate)
+    return masks.to(tokens.device)[tokens.cumsum(1).cumsum(1) % DROPOUT_MASKS]
+
+
+def backpropagate(
+    network: GraphNetwork,
+    sampler: RivalSampler,
+    tokens: Tensor,
+    mask: Tensor,
+    labels: Tensor,
+    dropout: float,
+    seed: int,
+) -> tuple[dict[str, Tensor], list[RowGradients]]:
+    """Add the gradient of the summed loss to the dense parameters. Returns summed measures and row gradients."""
+    config, table, generator = network.config, network.edges.weight.detach(), torch.Generator().manual_seed(seed)
+    tokens, mask, labels = tokens[:, :-1], mask[:, :-1], labels[:, 1:]
+    scored = labels != -100
+    trace = network(table, tokens, None if mask.all() else mask, network.empty_state(len(tokens)))
+
+    signals = (trace.signals * dropout_masks(tokens, config.hidden_size, dropout, generator))[scored]
+    sources, target_bias = trace.nodes[scored], network.targets()
+    drives = network.common_drive(table, sources, trace.lengths[scored], signals)
+    nodes, groups = sources.unique(return_inverse=True)
+    true, rivals = sampler.true(sources, labels[scored]), sampler.rivals(nodes, generator)
+    loss, gradients, pairs = contrast(table, target_bias, signals, drives, config.energy_scale, groups, true, rivals)
+
+    penalty, measures = network.penalties(trace, mask & scored)
+    linearised = sum((a * b).sum() for a, b in zip((target_bias, signals, drives), gradients, strict=True))
+    trace.offsets.retain_grad()
+    (linearised + penalty * len(sources)).backward()
+
+    assert trace.offsets.grad is not None
+    incoming = torch.nn.functional.pad(trace.signals.detach()[:, :-1], (0, 0, 1, 0))
+    return {"loss": loss, **{name: value.detach() * len(sources) for name, value in measures.items()}}, [
+        RowGradients._make([*pairs, signals.detach()]),
+        RowGradients.of(network.node_rows(sources)[:, None], gradients[2], signals),
+        RowGradients.of(
+            trace.rows.masked_fill(~mask[..., None], -1).flatten(0, 1),
+            trace.offsets.grad.flatten(0, 1),
+            incoming.flatten(0, 1),
+        ),
+    ]

@@ -1,0 +1,121 @@
+"""The whole job: tokenizer, graph, weights, gates, evaluation and card."""
+
+import hashlib
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import default_data_collator, set_seed
+
+from ..card import fingerprint, write_card
+from ..configuration_brillm_cs import Architecture, BrillmCsConfig, option
+from ..evaluation import evaluate, fit_gates
+from ..modeling_brillm_cs import BrillmCsForCausalLM
+from ..ngrams import KneserNey
+from ..sources import is_hub_id, read_documents
+from .corpus import Windows, encode, hold_out
+from .tokenizer import train_tokenizer
+from .trainer import RECIPE_FIELDS, BrillmCsTrainer, BrillmCsTrainingArguments, last_complete_checkpoint
+
+MAX_CONTROL_TOKENS = 50_000_000  # Counting 5-grams takes about 100 bytes a token.
+
+
+@dataclass
+class Job:
+    """What to train on, and what the card says of it."""
+
+    data: str = field(metadata={"help": "A Hub dataset id, a folder, or a text, JSON, CSV or Parquet file."})
+    text_column: str = option("text", "The column that holds the text.")
+    split: str = option("train", "The split of a Hub dataset.")
+    eval_data: str | None = option(None, "Text to measure on at the end. By default, a held-out slice of the data.")
+    eval_split: str = option("validation", "The split of a Hub dataset given as eval_data.")
+    held_out: float = option(0.03, "Share of the data, up to 160,000 tokens, kept for the gates and for measuring.")
+    sequence_length: int = option(32, "Tokens in a training window.")
+    resume: bool = option(False, "Continue from the last complete checkpoint in output_dir, if there is one.")
+    data_name: str | None = option(None, "For the card: what the data is and who made it. Paths are never recorded.")
+    data_license: str | None = option(None, "For the card: the data's licence.")
+    language: str | None = option(None, "For the card: the language's code.")
+    model_license: str | None = option(None, "For the card: the Hub's id of the weights' licence.")
+    example_prompt: str = option("The", "For the card: the prompt in its usage snippet.")
+
+
+def _check_output(folder: Path, resume: bool) -> None:
+    if folder.exists() and any(folder.iterdir()) and not (resume and any(folder.glob("checkpoint-*"))):
+        raise ValueError(f"{folder} is not empty. Choose another output_dir, or continue a run there with --resume.")
+
+
+def _check_same_run(checkpoint: str, config: BrillmCsConfig) -> None:
+    def flatten(saved: dict[str, Any]) -> dict[str, Any]:
+        settings = {name: saved.get(name) for name in asdict(Architecture())}
+        run = saved.get("run") or {}
+        return {**settings, **run.get("recipe", {}), "data": run.get("data", {}).get("sha256")}
+
+    before, now = flatten(json.loads(Path(checkpoint, "config.json").read_bytes())), flatten(config.to_dict())
+    if changed := [name for name, value in now.items() if before.get(name) != value]:
+        raise ValueError(f"Cannot resume from {checkpoint}: this run differs from it in {', '.join(changed)}.")
+
+
+def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments) -> dict[str, Any] | None:
+    """Write a finished checkpoint to `args.output_dir`. The main process returns its results."""
+    config, folder = BrillmCsConfig(**asdict(architecture)), Path(args.output_dir)
+    if job.sequence_length < 1:
+        raise ValueError(f"sequence_length must be at least 1, not {job.sequence_length}.")
+    _check_output(folder, job.resume or bool(args.resume_from_checkpoint))
+    texts = read_documents(job.data, job.text_column, job.split)
+    eval_texts = read_documents(job.eval_data, job.text_column, job.eval_split) if job.eval_data else []
+    tokenizer = train_tokenizer(texts, config.vocab_size)
+    stream, gate_documents, test_documents = hold_out(encode(tokenizer, texts), job.held_out)
+    if eval_texts:
+        gate_documents, test_documents = gate_documents + test_documents, encode(tokenizer, eval_texts)
+
+    hub_id = job.data.partition(":")[0] if is_hub_id(job.data) else None
+    recipe = {name: value for name, value in args.to_dict().items() if name in RECIPE_FIELDS}
+    recipe["per_device_train_batch_size"] *= args.world_size  # so that one process reproduces the run
+    config.run = {
+        "data": {
+            "name": job.data_name or hub_id or "a local corpus",
+            "hub_id": hub_id,
+            "license": job.data_license,
+            "language": job.language,
+            "tokens": len(stream),
+            "sha256": hashlib.sha256(stream.numpy()).hexdigest()[:16],
+        },
+        "recipe": {**recipe, "sequence_length": job.sequence_length, "held_out": job.held_out},
+        "license": job.model_license,
+        "example_prompt": job.example_prompt,
+    }
+    config.vocab_size = len(tokenizer)
+    config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
+    if checkpoint := args.resume_from_checkpoint or (last_complete_checkpoint(folder) if job.resume else None):
+        _check_same_run(checkpoint, config)
+
+    set_seed(args.seed)
+    model = BrillmCsForCausalLM.from_corpus(config, stream)
+    windows = Windows(stream, job.sequence_length)
+    trainer = BrillmCsTrainer(
+        model, args, train_dataset=windows, data_collator=default_data_collator, processing_class=tokenizer
+    )
+    started = time.process_time()
+    trainer.train(checkpoint)
+    seconds = None if checkpoint else round(time.process_time() - started)
+    if not trainer.is_world_process_zero():
+        return None
+
+    model.eval()
+    if args.quantize:
+        model.network.edges.load_state_dict(model.network.edges.quantized())
+        model.network.edges.absorb_scale()
+    if config.heavy_hitters:
+        fit_gates(model, gate_documents)
+    ngrams = KneserNey(stream, config.vocab_size) if len(stream) <= MAX_CONTROL_TOKENS else None
+    results = evaluate(model, test_documents, ngrams, gate_documents)
+    results["text"] = "separate evaluation text" if eval_texts else "a held-out slice of the data"
+    model.config.run |= {"results": results, "fingerprint": fingerprint(model), "training_cpu_seconds": seconds}
+    model.save_pretrained(folder, quantize=args.quantize)
+    tokenizer.save_pretrained(folder)
+    write_card(model, folder, args.hub_model_id or folder.absolute().name)
+    if args.push_to_hub:
+        trainer.push_to_hub()
+    return results

@@ -1,0 +1,92 @@
+"""The equations, one token and one edge at a time, sharing no code with the model."""
+
+import math
+from collections import Counter, defaultdict
+
+import torch
+from torch.nn.functional import gelu
+
+
+def encoding(position, width):
+    waves = [math.sin, math.cos]
+    return torch.tensor([waves[i % 2](position / 10_000 ** (2 * (i // 2) / width)) for i in range(width)])
+
+
+def remember(memory, config, history):
+    """The state, computed from the whole history at once."""
+
+    def sketch(matrix, energies):
+        shares = len(matrix) // len(config.decays)
+        decay = torch.tensor(config.decays).repeat_interleave(shares)
+        return sum((decay**age * (matrix @ e) for age, e in enumerate(reversed(energies))), torch.zeros(len(matrix)))
+
+    if config.memory == "mean":
+        return (memory.position_weights[: len(history)].softmax(0).T @ torch.stack(history)).flatten()
+    if config.memory == "projection":
+        matrix = torch.cat(list(memory.signs[: len(history)].float()), dim=1)
+        return matrix @ torch.cat(history) / config.memory_size**0.5
+    if config.memory == "hybrid":
+        k = config.recent_steps
+        recent = ([torch.zeros(config.hidden_size)] * k + history)[-k:]
+        return torch.cat([*reversed(recent), sketch(memory.matrix, history[:-k])])
+    return sketch(memory.up @ memory.down if config.memory == "learned" else memory.matrix, history)
+
+
+def edge(model, u, v):
+    """The matrix and bias of the edge u -> v."""
+    network, config = model.network, model.config
+    own = network.graph.edges.tolist()
+    rows = [own.index(key)] if (key := u * config.vocab_size + v) in own else []
+    matrix, bias = network.shared.weight, network.shared_bias
+    if config.node_terms:
+        rows, bias = [*rows, len(own) + u], bias + network.target_bias[v]
+    for row in rows:
+        matrix, bias = matrix + network.edges.weight[row, :-1].T, bias + network.edges.weight[row, -1]
+    return matrix, bias
+
+
+def strengths(model, tokens):
+    """‖E_v‖ for every v after every token: (T, V)."""
+    network, config = model.network, model.config
+    width, history, rows = config.hidden_size, [], []
+    energy = gelu(1 / width + network.start_bias.weight[tokens[0]] + config.position_encoding * encoding(0, width))
+    for i, u in enumerate(tokens):
+        history.append(energy + network.node_vectors.weight[u] if config.node_terms else energy)
+        z = remember(network.memory, config, history)
+        z = network.norm(network.readout(z)) if config.readout else z
+        shift = config.position_encoding * encoding(i + 1, width)
+        energies = [gelu(w @ z + b + shift) for w, b in (edge(model, u, v) for v in range(config.vocab_size))]
+        rows.append(torch.stack(energies).norm(dim=1))
+        energy = energies[tokens[(i + 1) % len(tokens)]]
+    return torch.stack(rows)
+
+
+def followers(tokens, context, start=0):
+    """How often each token at or after `start` followed the last `context` tokens."""
+    ending = tokens[len(tokens) - context :]
+    return Counter(tokens[i] for i in range(max(start, context), len(tokens)) if tokens[i - context : i] == ending)
+
+
+def kneser_ney(stream, size, order):
+    """Returns probability(context, token), by Chen and Goodman's recursion."""
+    counts = {order: Counter(zip(*(stream[i:] for i in range(order)), strict=False))}
+    for n in range(order - 1, 0, -1):
+        counts[n] = Counter(gram[1:] for gram in set(zip(*(stream[i:] for i in range(n + 1)), strict=False)))
+    after, discounts = defaultdict(dict), {}
+    for n, table in counts.items():
+        have = Counter(table.values())
+        n1, n2, n3, n4 = (max(have[k], 1) for k in (1, 2, 3, 4))
+        y = n1 / (n1 + 2 * n2)
+        raw = 1 - 2 * y * n2 / n1, 2 - 3 * y * n3 / n2, 3 - 4 * y * n4 / n3
+        discounts[n] = [0] + [min(max(d, 0.1), k + 0.95) for k, d in enumerate(raw)]
+        for gram, count in table.items():
+            after[gram[:-1]][gram[-1]] = count
+
+    def probability(context, token):
+        lower = probability(context[1:], token) if context else 1 / size
+        if not (seen := after.get(tuple(context))):
+            return lower
+        d, count = discounts[len(context) + 1], seen.get(token, 0)
+        return (count - d[min(count, 3)] + lower * sum(d[min(c, 3)] for c in seen.values())) / sum(seen.values())
+
+    return probability

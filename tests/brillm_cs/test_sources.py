@@ -1,0 +1,70 @@
+import gzip
+import json
+
+import pytest
+from datasets import Dataset
+
+from modeling_brillm_cs import sources
+from modeling_brillm_cs.sources import read_documents
+
+TEXTS = ["北京, a city.\nIts second line.", "007", "NA"]
+LINES = "".join(json.dumps({"body": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+CSV = 'id,body\n1,"北京, a city.\nIts second line."\n2,007\n3,NA\n'
+FILES = {
+    "a.jsonl": LINES.encode(),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "windows.JSONL": (LINES + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "a[1].jsonl": LINES.encode(),
+    "a.json": json.dumps([{"body": text} for text in TEXTS], indent=1).encode(),
+    "a.csv": CSV.encode(),
+    "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "semicolons.csv": 'id;body\n1;"北京, a city.\nIts second line."\n2;007\n3;NA\n;\n'.encode(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_documents(name, tmp_path):
+    (tmp_path / name).write_bytes(FILES[name])
+    (tmp_path / "README.md").write_text("About the data.")
+    assert read_documents(str(tmp_path / name), "body") == read_documents(str(tmp_path), "body") == TEXTS
+
+
+def test_parquet_a_folder_of_text_and_squad(tmp_path):
+    Dataset.from_dict({"text": TEXTS}).to_parquet(tmp_path / "a.parquet")
+    assert read_documents(str(tmp_path / "a.parquet")) == TEXTS
+    (tmp_path / "texts" / ".git").mkdir(parents=True)
+    (tmp_path / "texts" / ".git" / "hidden.txt").write_text("hidden")
+    for number, text in enumerate([*TEXTS, "", TEXTS[0]]):
+        (tmp_path / "texts" / f"{number}*.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert read_documents(str(tmp_path / "texts")) == TEXTS
+    paragraphs = [{"context": text, "qas": []} for text in ("One.", "Two.")]
+    (tmp_path / "squad.json").write_text(json.dumps({"version": "1.1", "data": [{"paragraphs": paragraphs}]}))
+    assert read_documents(str(tmp_path / "squad.json")) == ["One.\n\nTwo."]
+
+
+def test_a_hub_id_goes_to_datasets_with_its_configuration_and_split(monkeypatch):
+    def load_dataset(name, configuration, split):
+        return Dataset.from_dict({"body": [name, configuration, split]})
+
+    monkeypatch.setattr(sources, "load_dataset", load_dataset)
+    assert read_documents("user/wiki:20231101.zh", "body", "test") == ["user/wiki", "20231101.zh", "test"]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.jsonl", LINES.encode(), r"no column 'text', only \['body'\]"),
+        ("a.jsonl", b'{"text": "a"}\n{"other": "b"}\n', "row 2, has nothing in column 'text'"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": 5}\n', "row 2, has a value of type int"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b"}\n{"text": \n', "line 3, is not valid JSON"),
+        ("a.jsonl", b"", "corpus is empty"),
+        ("a.csv", b"text\none, two\n", "more cells than the header"),
+        ("a.txt", b" \n", "corpus is empty"),
+        ("a.txt", "北京".encode("gbk"), "not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_bad_data_is_named(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_documents(str(tmp_path / name))
