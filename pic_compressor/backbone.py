@@ -1,0 +1,68 @@
+"""Second module trees over a base model's weights, which run PIC's attention and leave the base itself alone."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from .attention import ATTENTION_NAME, keep_input
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+FIXED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def check_architecture(config: PreTrainedConfig, name: str) -> None:
+    """Refuse, by name, a model on which PIC would compute something else than it promises."""
+    if config.model_type not in ARCHITECTURES:
+        raise ValueError(f"{name} is a {config.model_type} model. PIC supports {', '.join(ARCHITECTURES)}.")
+    if quantization := getattr(config, "quantization_config", None):
+        method = (quantization if isinstance(quantization, dict) else quantization.to_dict()).get("quant_method")
+        raise ValueError(
+            f"{name} is quantised ({getattr(method, 'value', method)}), which PIC does not support. "
+            "Use its float32, bfloat16 or float16 weights."
+        )
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        raise ValueError(f"{name} uses sliding-window attention, which PIC does not support.")
+    if (rotary := config.rope_parameters["rope_type"]) not in FIXED_ROTARY_TYPES:
+        raise ValueError(f"{name} uses {rotary} rotary scaling, under which a stored key cannot change position.")
+
+
+def check_placement(model: PreTrainedModel, name: str) -> None:
+    if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1 or "meta" in devices:
+        raise ValueError(
+            f"{name} is offloaded or spread over several devices ({', '.join(sorted(devices))}). PIC shares its "
+            "weights between compressor and decoder, and needs them on one device."
+        )
+
+
+def share_layers(model: PreTrainedModel, count: int | None = None) -> PreTrainedModel:
+    """The first `count` layers of a causal language model, as new modules over the same parameters."""
+    tree = copy.deepcopy(model.base_model, {id(parameter): parameter for parameter in model.parameters()})
+    tree.embed_tokens = None
+    tree.layers = tree.layers[:count]
+    tree.config._attn_implementation = ATTENTION_NAME
+    for module in tree.modules():
+        module._forward_hooks.clear()
+        module._forward_pre_hooks.clear()
+    for layer in tree.layers:
+        layer.self_attn.register_forward_pre_hook(keep_input, with_kwargs=True)
+    return tree
+
+
+class Rotation:
+    """Turns keys (..., length, head size) by their `positions` (..., length); negative positions turn them back."""
+
+    def __init__(self, tree: PreTrainedModel, positions: Tensor) -> None:
+        angles = positions[..., None].float() * tree.rotary_emb.inv_freq.float()
+        self.cos = angles.cos().tile(2)
+        self.sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+
+    def __call__(self, keys: Tensor) -> Tensor:
+        return torch.addcmul(keys * self.cos, keys.roll(keys.shape[-1] // 2, -1), self.sin).to(keys.dtype)
+
+
+def rotary_frequencies(*trees: nn.Module) -> list[tuple[nn.Module, Tensor]]:
+    """Each rotary module with its frequencies, which a cast to 16 bits would round."""
+    modules = [module for tree in trees for module in tree.modules() if hasattr(module, "inv_freq")]
+    return [(module, module.get_buffer("inv_freq")) for module in modules]

@@ -1,0 +1,46 @@
+"""A checkpoint's record of how it was trained and measured, and the model card made from that record."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+from torch import Tensor
+
+from .configuration_pic import PicCompressorConfig
+from .loading import public_name
+from .results import table
+
+RECORD_NAME = "run.json"
+TEMPLATE_NAME = "card_template.md"
+
+
+def weights_checksum(weights: dict[str, Tensor]) -> str:
+    """Ties figures to the weights that gave them."""
+    checksum = 0
+    for name in sorted(weights):
+        checksum = zlib.crc32(weights[name].float().cpu().contiguous().numpy().tobytes(), checksum)
+    return f"{checksum:08x}"
+
+
+def make_card(template: Path, config: PicCompressorConfig, record: dict[str, Any], repo_id: str | None) -> ModelCard:
+    names = [name for name in (config.decoder_model, config.base_model) if name]
+    stages = record.get("stages", [])
+    data = ModelCardData(
+        library_name="transformers",
+        base_model=[name for name in names if public_name(name) == name] or None,
+        base_model_relation="adapter",
+        datasets=sorted({stage["dataset_id"] for stage in stages if stage.get("dataset_id")}) or None,
+        tags=["pic", "context-compression"],
+    )
+    return ModelCard.from_template(
+        data,
+        template_path=str(template),
+        config=config,
+        decoder=public_name(names[0]),
+        base=public_name(names[-1]),
+        stages=stages,
+        changed=record.get("changed"),
+        results={title: table(result) for title, result in record.get("results", {}).items()},
+        repo_id=repo_id or ".",
+    )

@@ -1,0 +1,83 @@
+"""The settings that a PIC checkpoint stores."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+CHECKPOINT_VERSION = 1
+CHOICES = {
+    "carrier": ("kv", "embeddings"),
+    "mask": ("block", "global"),
+    "form": ("corrected", "plain"),
+    "blocks": ("equal", "dense", "salient"),
+}
+
+
+class PicCompressorConfig(PreTrainedConfig):
+    """Names the frozen models, and describes what is trained on top of them.
+
+    Args:
+        base_model: Hub id or folder of the model whose layers compress the text.
+        base_revision: its commit; pinned when the base is first loaded from the Hub.
+        decoder_model, decoder_revision: the model that reads the memory, if it is not the base (`embeddings` only).
+        base_hub_id, decoder_hub_id: what an upload names in place of a local folder.
+        carrier: `kv` (a key and a value in every layer) or `embeddings` (one input embedding).
+        mask: `block` (PIC: a memory token sees its own block) or `global` (PCC: it sees its whole segment).
+        form: `corrected` slots start from the text's own states; `plain` is the paper's form (`embeddings` only).
+        blocks: how a segment is cut into blocks; `salient` by default, `equal` in the plain form.
+        ratio: tokens to a slot, where `compress` is given no other.
+        segment_size: the most tokens that attend to each other.
+        compressor_layers: how many of the base's layers an `embeddings` compressor runs.
+        lora_rank, lora_targets: the compressor's adapter. Alpha equals the rank.
+        correction_rank: the rank of the key and value corrections.
+        prompt_length: the number of embeddings in the task prompt; 0 where none has been trained.
+    """
+
+    model_type = "pic_compressor"
+
+    base_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    base_revision: str | None = None
+    decoder_model: str | None = None
+    decoder_revision: str | None = None
+    base_hub_id: str | None = None
+    decoder_hub_id: str | None = None
+    carrier: str = "kv"
+    mask: str = "block"
+    form: str = "corrected"
+    blocks: str = ""
+    ratio: float = 4
+    segment_size: int = 256
+    compressor_layers: int | None = None
+    lora_rank: int = 16
+    lora_targets: tuple[str, ...] | list[str] = ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj")
+    correction_rank: int = 16
+    prompt_length: int = 0
+    format_version: int = CHECKPOINT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if not self.blocks:
+            self.blocks = "equal" if self.form == "plain" else "salient"
+        self.lora_targets = list(self.lora_targets)
+        if __package__ == "pic_compressor":  # the installed pipeline serves, so none need be trusted from a repository
+            kwargs.pop("custom_pipelines", None)
+        super().__post_init__(**kwargs)
+        self.check()
+
+    def check(self) -> None:
+        """Raise a `ValueError` that names the first setting that cannot work."""
+        if self.format_version > CHECKPOINT_VERSION:
+            raise ValueError(
+                f"This checkpoint has format {self.format_version}, and this release reads up to "
+                f"{CHECKPOINT_VERSION}. Upgrade brillm-pic."
+            )
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        for name in ("ratio", "segment_size", "lora_rank", "correction_rank", "compressor_layers"):
+            if getattr(self, name) is not None and not getattr(self, name) >= 1:
+                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+        if self.carrier == "kv" and (self.decoder_model or self.compressor_layers or self.form == "plain"):
+            raise ValueError(
+                "The kv carrier runs all of the decoder's own layers: decoder_model, compressor_layers and "
+                "form='plain' need carrier='embeddings'."
+            )

@@ -1,0 +1,48 @@
+"""`pipeline("pic-question-answering")`: a context and a question in, an answer out."""
+
+from typing import Any
+
+from transformers import Pipeline
+
+TASK = "pic-question-answering"
+
+
+class PicQuestionAnsweringPipeline(Pipeline):
+    """Call it with `question=` and `context=`, or with a dict of both, or a list or dataset of such dicts.
+
+    A text is compressed first, at `ratio` or into `slots`; a `Memory` is read as it is.
+    """
+
+    _load_tokenizer = _load_processor = _load_image_processor = _load_feature_extractor = False
+    _load_video_processor = False
+
+    def __call__(self, inputs: Any = None, *, question: Any = None, context: Any = None, **options: Any) -> Any:
+        if inputs is None and isinstance(question, list):
+            contexts = context if isinstance(context, list) else [context] * len(question)
+            inputs = [{"question": q, "context": c} for q, c in zip(question, contexts, strict=True)]
+        # `ask` pads and batches by itself, and memories are not tensors that a pipeline could collate.
+        options.update(batch_size=1, num_workers=0)
+        return super().__call__({"question": question, "context": context} if inputs is None else inputs, **options)
+
+    def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        known = ("ratio", "slots", "max_new_tokens", "instruction")
+        return {}, {name: options[name] for name in known if name in options}, {}
+
+    def preprocess(self, inputs: Any) -> dict[str, Any]:
+        if not isinstance(inputs, dict) or inputs.get("question") is None or inputs.get("context") is None:
+            raise ValueError("Each input needs a question and a context.")
+        return {"question": inputs["question"], "context": inputs["context"]}
+
+    def _forward(
+        self, inputs: dict[str, Any], ratio: float | None = None, slots: int | None = None, **options: Any
+    ) -> dict[str, Any]:
+        parts = inputs["context"] if isinstance(inputs["context"], list) else [inputs["context"]]
+        memories = [self.model.compress(part, ratio, slots) if isinstance(part, str) else part for part in parts]
+        return {
+            "answer": self.model.ask(inputs["question"], memories, **options),
+            "tokens": sum(memory.num_tokens for memory in memories),
+            "slots": sum(map(len, memories)),
+        }
+
+    def postprocess(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        return outputs

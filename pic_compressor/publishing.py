@@ -1,0 +1,144 @@
+"""Saving and uploading a checkpoint: its trained weights, code, tokenizer and card, and nothing private."""
+
+import copy
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import CommitInfo, HfApi, ModelCard
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import SAFE_WEIGHTS_NAME
+
+from .card import RECORD_NAME, TEMPLATE_NAME, make_card, weights_checksum
+from .configuration_pic import PicCompressorConfig
+from .loading import public_name
+from .pipeline_pic import TASK, PicQuestionAnsweringPipeline
+
+
+class PublishingMixin(PreTrainedModel):
+    """`record` holds the training stages and results that the card shows."""
+
+    record: dict[str, Any]
+    card_template: Path
+    _auto_class = "AutoModel"
+
+    def current_record(self) -> dict[str, Any]:
+        """The record, less any results that other weights than the present ones gave."""
+        checksum = weights_checksum(self.state_dict())
+        if self.record.get("weights", checksum) == checksum:
+            return {**self.record, "weights": checksum}
+        return {"stages": self.record.get("stages", []), "changed": True, "weights": checksum}
+
+    def record_stage(self, stage: dict[str, Any]) -> None:
+        self.record = {
+            "stages": [*self.record.get("stages", []), stage],
+            "weights": weights_checksum(self.state_dict()),
+        }
+
+    def record_result(self, title: str, result: dict[str, Any]) -> None:
+        record = self.current_record()
+        self.record = {**record, "results": {**record.get("results", {}), title: result}}
+
+    @torch.no_grad()
+    def round_weights(self) -> None:
+        """Round what was trained to float16. Tensors that 16 bits hold exactly are stored in 16 bits."""
+        for tensor in self.state_dict().values():
+            tensor.copy_(tensor.half())
+
+    def save_card(self, folder: str | os.PathLike[str], repo_id: str | None = None) -> None:
+        record, config = self.current_record(), self.public_config() if repo_id else self.config
+        Path(folder, RECORD_NAME).write_text(json.dumps(record, indent=1) + "\n")
+        make_card(self.card_template, config, record, repo_id).save(Path(folder, "README.md"))
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        push_to_hub: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Write the checkpoint. Each file is replaced whole, so a failed save leaves no torn one."""
+        if not is_main_process:
+            return
+        if self._hf_peft_config_loaded:  # after add_adapter(), transformers saves the adapter alone
+            return super().save_pretrained(save_directory, True, state_dict, push_to_hub, **kwargs)
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix="_") as draft:
+            self._write(Path(draft), copy.deepcopy(self.config), state_dict, None)
+            for file in Path(draft).iterdir():
+                file.replace(folder / file.name)
+        if push_to_hub:
+            self.push_to_hub(kwargs.pop("repo_id", folder.name), **kwargs)
+
+    def _write(self, folder: Path, config: PicCompressorConfig, state_dict: Any, repo_id: str | None) -> None:
+        if any(".lora_" in name and ".pic." not in name for name in self.state_dict()):
+            raise ValueError("This model has a PEFT adapter. Save the PeftModel, or call merge_and_unload() first.")
+        weights = {name: tensor.detach().cpu() for name, tensor in (state_dict or self.state_dict()).items()}
+        stored = {name: (t.half() if torch.equal(t.half().to(t), t) else t).contiguous() for name, t in weights.items()}
+        save_file(stored, folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
+        custom_object_save(self, folder)
+        config.architectures, config.dtype = [type(self).__name__], None
+        config.auto_map = {"AutoConfig": _reference(type(config)), "AutoModel": _reference(type(self))}
+        config.custom_pipelines = {TASK: {"impl": _reference(PicQuestionAnsweringPipeline), "pt": ["AutoModel"]}}
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        shutil.copyfile(self.card_template, folder / TEMPLATE_NAME)
+        self.save_card(folder, repo_id)
+
+    def public_config(self) -> PicCompressorConfig:
+        """The config as an upload holds it: every model named by its Hub id."""
+        config = copy.deepcopy(self.config)
+        for role in ("base", "decoder"):
+            name, hub_id = getattr(config, f"{role}_model"), getattr(config, f"{role}_hub_id")
+            if name and public_name(name) != name:
+                if not hub_id or public_name(hub_id) != hub_id:
+                    raise ValueError(
+                        f"The {role} model is the local folder {name}, which others cannot load. Give its Hub id as "
+                        f"{role}_hub_id: an argument of push_to_hub, a config field, and a flag of `train`."
+                    )
+                setattr(config, f"{role}_model", hub_id)
+            setattr(config, f"{role}_hub_id", None)
+        return config
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        base_hub_id: str | None = None,
+        decoder_hub_id: str | None = None,
+        private: bool | None = None,
+        token: bool | str | None = None,
+        revision: str | None = None,
+        commit_message: str | None = None,
+        commit_description: str | None = None,
+        create_pr: bool = False,
+        tags: list[str] | None = None,
+        max_shard_size: int | str | None = None,
+    ) -> CommitInfo:
+        """Upload a fresh copy of the checkpoint, so that nothing which lies in a folder beside it can go along."""
+        self.config.base_hub_id = base_hub_id or self.config.base_hub_id
+        self.config.decoder_hub_id = decoder_hub_id or self.config.decoder_hub_id
+        config, api = self.public_config(), HfApi(token=token)
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        with tempfile.TemporaryDirectory() as folder:
+            self._write(Path(folder), config, None, repo_id)
+            if tags:
+                card = ModelCard.load(Path(folder, "README.md"))
+                card.data.tags += tags
+                card.save(Path(folder, "README.md"))
+            return self._upload_modified_files(
+                folder, repo_id, {}, commit_message, token, create_pr, revision, commit_description
+            )
+
+
+def _reference(kind: type) -> str:
+    return f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}"

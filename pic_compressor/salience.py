@@ -1,0 +1,41 @@
+"""How much each token is worth keeping, judged from the token alone."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .blocks import Tokens
+
+CAPITAL_BONUS = 2.0
+DIGIT_BONUS = 5.0
+
+
+def count_rarity(passages: Iterable[list[int]], vocabulary_size: int) -> Tensor:
+    """Each token's inverse document frequency. A token that no passage has is the rarest."""
+    counts: Counter[int] = Counter()
+    total = 0
+    for ids in passages:
+        counts.update(set(ids))
+        total += 1
+    frequency = torch.zeros(vocabulary_size)
+    frequency[list(counts)] = torch.tensor(list(counts.values()), dtype=frequency.dtype)
+    return math.log(total + 1) - frequency.log1p()
+
+
+def token_salience(tokens: Tokens, rarity: np.ndarray) -> np.ndarray:
+    """Rarity, with a bonus for capitals and digits, raised to the maximum over the token's word."""
+    ends = [*tokens.starts[1:], len(tokens.text)]
+    pieces = [tokens.text[start:end] for start, end in zip(tokens.starts, ends, strict=True)]
+    firsts = [piece.lstrip()[:1] for piece in pieces]
+    salience = rarity + np.array([CAPITAL_BONUS * first.isupper() + DIGIT_BONUS * first.isdigit() for first in firsts])
+    words = [0, *(i for i in range(1, len(pieces)) if not (_in_word(pieces[i - 1][-1:]) and _in_word(pieces[i][:1])))]
+    return np.repeat(np.maximum.reduceat(salience, words), np.diff([*words, len(pieces)])).astype(np.float32)
+
+
+def _in_word(character: str) -> bool:
+    # Scripts without case, such as Chinese, mostly have no spaces either: there each token stands alone.
+    return character.islower() or character.isupper() or character.isdigit()

@@ -1,0 +1,34 @@
+import pytest
+from transformers import AutoModel
+
+import pic_compressor
+
+from . import tiny
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    return {name: tiny.save_base(tmp_path_factory.mktemp(name), name) for name in ("qwen2", "llama", "qwen3")}
+
+
+@pytest.fixture(scope="session")
+def base(bases):
+    return bases["qwen2"]
+
+
+@pytest.fixture(scope="session", params=["kv", "embeddings"])
+def model(request, base):
+    """Shared by many tests: do not change it."""
+    return tiny.make_model(base, carrier=request.param)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    tiny.make_model(base).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def shipped():
+    return AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT)

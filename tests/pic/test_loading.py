@@ -1,0 +1,110 @@
+import copy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GPT2Config, pipeline
+
+from pic_compressor import PicCompressorConfig, PicCompressorModel
+
+from . import tiny
+
+TEXT = tiny.text(40)
+
+
+def test_a_checkpoint_holds_only_what_was_trained_and_comes_back_whole(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    again = AutoModel.from_pretrained(tmp_path)
+    assert type(again) is PicCompressorModel
+    assert torch.equal(again.compress(TEXT).slots, model.compress(TEXT).slots)
+    assert again.ask("Who?", TEXT, 5) == model.ask("Who?", TEXT, 5)
+    trained = {name for name, parameter in again.named_parameters() if parameter.requires_grad}
+    assert set(load_file(tmp_path / "model.safetensors")) == trained | {"prompt", "compressor.rarity"}
+    assert not any(parameter.requires_grad for parameter in again.decoder.parameters())
+
+
+def test_a_users_decoder_is_reused_once_and_left_bit_for_bit(base, checkpoint):
+    decoder, ids = AutoModelForCausalLM.from_pretrained(base), torch.arange(5, 40)[None]
+    with torch.no_grad():
+        before = decoder(ids).logits
+    model = AutoModel.from_pretrained(checkpoint, decoder=decoder)
+    model.ask("Who?", model.compress(TEXT), 2)
+    assert model.decoder is decoder
+    assert torch.equal(decoder(ids).logits, before)
+    shared = {parameter.data_ptr() for parameter in decoder.parameters()}
+    assert {parameter.data_ptr() for parameter in model.reader.layers.parameters()} <= shared
+    assert model.compressor.model.layers[0].mlp.up_proj.weight.data_ptr() in shared
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bits_keep_rotary_frequencies_and_come_close(tmp_path, dtype):
+    tiny.make_model(tiny.save_base(tmp_path / "base", "llama")).save_pretrained(tmp_path / "pic")
+    exact = AutoModel.from_pretrained(tmp_path / "pic")
+    loaded, cast = (
+        AutoModel.from_pretrained(tmp_path / "pic", dtype=dtype, device_map="cpu"),
+        copy.deepcopy(exact).to(dtype),
+    )
+    assert {p.dtype for p in loaded.parameters() if p.requires_grad} == {torch.float32}
+    for model in (loaded, cast):
+        assert (model.dtype, exact.dtype) == (dtype, torch.float32)
+        for tree in (model.decoder.model, model.reader.layers, model.compressor.model):
+            assert torch.equal(tree.rotary_emb.inv_freq, exact.decoder.model.rotary_emb.inv_freq)
+        memory, expected = (
+            model.compress("the copper mill was north", slots=1),
+            exact.compress("the copper mill was north", slots=1),
+        )
+        assert memory.slots.dtype == dtype
+        assert_close(memory.slots.float(), expected.slots, atol=0.3, rtol=0.1)
+        assert model.generate(torch.tensor([[9]]), memory=memory, max_new_tokens=2, min_new_tokens=2).shape == (1, 3)
+
+
+def test_the_cpu_default_is_float32_whatever_the_base_stores(tmp_path):
+    tiny.save_base(tmp_path)
+    tiny.make_decoder().bfloat16().save_pretrained(tmp_path)
+    assert tiny.make_model(str(tmp_path)).dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        (GPT2Config(), "is a gpt2 model"),
+        (AutoConfig.for_model("qwen2", quantization_config={"quant_method": "awq"}), r"quantised \(awq\)"),
+        (AutoConfig.for_model("qwen2", use_sliding_window=True, max_window_layers=1), "sliding-window"),
+        (AutoConfig.for_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic rotary"),
+    ],
+)
+def test_unsupported_bases_are_refused_by_name_before_their_weights_load(tmp_path, config, message):
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        PicCompressorModel(PicCompressorConfig(base_model=str(tmp_path)))
+
+
+def test_offloading_a_wrong_decoder_and_damaged_weights_are_refused(base, checkpoint, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    with pytest.raises(ValueError, match="offloaded"):
+        AutoModel.from_pretrained(checkpoint, device_map={"model": "cpu", "lm_head": "disk"})
+    with pytest.raises(ValueError, match="was not trained for"):
+        AutoModel.from_pretrained(checkpoint, decoder=tiny.make_decoder(hidden_size=64), tokenizer=tokenizer)
+    shutil.copytree(checkpoint, tmp_path / "copy")
+    Path(tmp_path, "copy", "model.safetensors").write_bytes(b"torn")
+    with pytest.raises(ValueError, match="damaged"):
+        AutoModel.from_pretrained(tmp_path / "copy")
+
+
+def test_the_pipeline_compresses_then_answers(checkpoint):
+    answer, model = pipeline("pic-question-answering", model=checkpoint), AutoModel.from_pretrained(checkpoint)
+    memory = model.compress(TEXT, ratio=2)
+    expected = {"answer": model.ask("Who?", memory, 4), "tokens": memory.num_tokens, "slots": len(memory)}
+    assert answer(question="Who?", context=TEXT, ratio=2, max_new_tokens=4) == expected
+    assert answer([{"question": "Who?", "context": memory}] * 2, max_new_tokens=4, batch_size=2) == [expected] * 2
+    with pytest.raises(ValueError, match="a question and a context"):
+        answer(question="Who?")
+
+
+def test_inference_imports_no_training_or_data_code(python):
+    assert (
+        python("import sys, pic_compressor; print({'evaluate', 'pic_compressor.data'} & set(sys.modules))") == "set()\n"
+    )

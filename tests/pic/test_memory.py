@@ -1,0 +1,110 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from pic_compressor import Memory, PicCompressorModel
+
+from . import tiny
+
+
+def test_a_memory_comes_back_whole(model, tmp_path):
+    for dtype in (torch.float32, torch.bfloat16):
+        memory = model.compress(tiny.text(40)).to(dtype)
+        memory.save(tmp_path / "new" / "a.memory")
+        again = model.load_memory(tmp_path / "new" / "a.memory")
+        assert torch.equal(again.slots, memory.slots) and torch.equal(again.salience, memory.salience)
+        assert (again.spans, again.num_tokens, again.nbytes) == (memory.spans, memory.num_tokens, memory.nbytes)
+        assert model.ask("Who?", again, 4) == model.ask("Who?", memory, 4)
+    assert [file.name for file in (tmp_path / "new").iterdir()] == ["a.memory"]
+
+
+def test_a_file_of_format_1_opens():
+    memory = Memory.load(Path(__file__).with_name("format-1.memory"))
+    assert memory.embeddings.tolist() == [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]
+    assert (memory.spans, memory.num_tokens, memory.decoder_name) == ([(0, 4), (4, 9)], 5, "example/decoder")
+    assert memory.salience.tolist() == [1.5, 2.5]
+
+
+def test_joined_memories_span_the_joined_text(model):
+    texts = [tiny.text(20), tiny.text(9, 1)]
+    first, second = model.compress(texts)
+    joined = second + first
+    assert (len(joined), joined.num_tokens) == (len(first) + len(second), first.num_tokens + second.num_tokens)
+    whole = texts[1] + texts[0]
+    assert [whole[a:b] for a, b in joined.spans[len(second) :]] == [texts[0][a:b] for a, b in first.spans]
+    assert hasattr(joined, "keys") != hasattr(joined, "embeddings")
+
+
+def test_any_damage_is_named(model, tmp_path):
+    path, rng = tmp_path / "a.memory", random.Random(0)
+    model.compress(tiny.text(20)).save(path)
+    whole = path.read_bytes()
+    damaged = [b"", whole[:5], whole[:200], whole[:-1], whole + b"x", b"plain text, not a memory"]
+    for at in [*rng.sample(range(400), 40), *rng.sample(range(len(whole)), 20)]:
+        damaged.append(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
+    for data in damaged:
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match="a.memory"):
+            model.load_memory(path)
+
+
+def test_a_newer_format_and_other_safetensors_are_named(model, checkpoint, tmp_path):
+    model.compress("a mill").save(path := tmp_path / "a.memory")
+    with safe_open(path, "pt") as file:
+        save_file(load_file(path), tmp_path / "b", {**file.metadata(), "version": "2"})
+    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        model.load_memory(tmp_path / "b")
+    with pytest.raises(ValueError, match="not a PIC memory"):
+        model.load_memory(Path(checkpoint, "model.safetensors"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_name_dtype_and_compressor_do_not_bind_a_memory(base, tmp_path, dtype):
+    tiny.make_model(base).compress(tiny.text(20)).save(tmp_path / "a.memory")
+    renamed = tiny.make_model(tiny.save_base(tmp_path / "renamed"), trained=False, carrier="embeddings").to(dtype)
+    memory = renamed.load_memory(tmp_path / "a.memory")
+    assert renamed.ask("Who?", memory, 4) != renamed.ask("Who?", None, 4)
+
+
+@pytest.mark.parametrize("change", ["one weight", "rotary", "tokenizer", "adapter"])
+def test_another_decoder_refuses_a_memory(base, checkpoint, tmp_path, change):
+    memory = PicCompressorModel.from_pretrained(checkpoint).compress(tiny.text(20))
+    memory.save(tmp_path / "a.memory")
+    rotary = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}} if change == "rotary" else {}
+    decoder = tiny.make_decoder(**rotary)
+    decoder.name_or_path = "someone/other"
+    tokenizer = tiny.make_tokenizer(300) if change == "tokenizer" else tiny.make_model(base).tokenizer
+    if change == "one weight":
+        decoder.model.layers[1].mlp.up_proj.weight.data[17, 9] += 0.05
+    if change == "adapter":
+        decoder = get_peft_model(decoder, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    other = PicCompressorModel.from_pretrained(checkpoint, decoder=decoder, tokenizer=tokenizer)
+    own = other.compress("a mill")
+    for use in (
+        lambda: other.load_memory(tmp_path / "a.memory"),
+        lambda: other.ask("Who?", [own, memory]),
+        lambda: other.generate(torch.tensor([[9]]), memory=memory),
+        lambda: own + memory,
+    ):
+        with pytest.raises(ValueError, match=f"{Path(base).name}.*someone/other"):
+            use()
+
+
+def test_a_decoder_changed_after_loading_refuses_its_old_memories(base):
+    model = tiny.make_model(base)
+    memory = model.compress("a mill")
+    model.decoder.model.layers[0].self_attn.q_proj.weight.data += 0.01
+    with pytest.raises(ValueError, match="differs in weights"):
+        model.ask("Who?", memory)
+
+
+def test_a_memory_file_holds_no_local_path(model, base, tmp_path):
+    model.compress("a mill").save(tmp_path / "a.memory")
+    with safe_open(tmp_path / "a.memory", "pt") as file:
+        assert str(Path(base).parent) not in json.dumps(file.metadata())
