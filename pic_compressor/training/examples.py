@@ -1,0 +1,137 @@
+"""Training examples for each objective, and the collator that pads them.
+
+An example is a dict of `PicCompressorModel.forward`'s arguments for one row.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ..blocks import segment_edges
+from ..data import Passage
+from ..modeling_pic import IGNORE, PicCompressorModel
+from ..reader import PADDING, TRUNK
+
+Example = dict[str, Any]
+Branch = tuple[list[int], list[int]]  # tokens that are given, then tokens that are scored
+
+AS_TEXT = 0.0
+MAX_QUESTIONS = 8  # for each passage in one example; the rest go into further examples
+CONTINUATION_TOKENS = 48
+QUOTES = 3
+QUOTE_TOKENS = 24
+MIN_TOKENS = 8
+
+
+def example(
+    context: list[str], ratio: float, stem: list[int], branches: list[Branch], distill: bool = False
+) -> Example:
+    ids, numbers, labels = list(stem), [TRUNK] * len(stem), [IGNORE] * len(stem)
+    for number, (given, scored) in enumerate(branches, start=1):
+        ids += given + scored
+        numbers += [number] * (len(given) + len(scored))
+        labels += [IGNORE] * len(given) + scored
+    row = {"input_ids": ids, "branch_ids": numbers, "labels": labels}
+    return {"context": context, "ratio": float(ratio), "distill": distill, **row}
+
+
+class PicCollator:
+    """Pads a batch to its own longest row."""
+
+    def __call__(self, examples: Sequence[Example]) -> dict[str, Any]:
+        batch: dict[str, Any] = {name: [row[name] for row in examples] for name in ("context", "ratio", "distill")}
+        for name, value in (("input_ids", 0), ("branch_ids", PADDING), ("labels", IGNORE)):
+            rows = [torch.tensor(row[name]) for row in examples]
+            batch[name] = pad_sequence(rows, batch_first=True, padding_value=value)
+        return batch
+
+
+@dataclass
+class Mix:
+    """What each example draws from, evenly: repeat a value to make it likelier."""
+
+    ratios: Sequence[float] = (4,)
+    group_sizes: Sequence[int] = (1,)  # how many neighbouring passages make one context
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.ratios or any(not ratio >= 1 and ratio != AS_TEXT for ratio in self.ratios):
+            raise ValueError(f"Each ratio must be at least 1, not {list(self.ratios)}.")
+        if not self.group_sizes or min(self.group_sizes) < 1:
+            raise ValueError(f"Each group size must be at least 1, not {list(self.group_sizes)}.")
+
+    def groups(self, count: int, rng: random.Random) -> Iterator[slice]:
+        start = 0
+        while start < count:
+            end = min(start + rng.choice(self.group_sizes), count)
+            yield slice(start, end)
+            start = end
+
+
+def qa_examples(
+    model: PicCompressorModel, passages: Sequence[Passage], mix: Mix, instruction: str | None = None
+) -> list[Example]:
+    """Every question of a group behind its one context, in the layout of `ask`.
+
+    Half of the groups are compressed as one document, and half as memories that are then joined.
+    """
+    rng, stem, layout, examples = random.Random(mix.seed), model.question_stem(instruction), model.layout, []
+    for group in mix.groups(len(passages), rng):
+        members = rng.sample(passages[group], len(passages[group]))
+        for first in range(0, max(len(passage.questions) for passage in members), MAX_QUESTIONS):
+            asked = [passage for passage in members if passage.questions[first:]]
+            branches = [
+                (layout.question(question.text), [*layout.ids(question.answers[0]), model.tokenizer.eos_token_id])
+                for passage in asked
+                for question in passage.questions[first : first + MAX_QUESTIONS]
+            ]
+            texts = [passage.text for passage in asked]
+            context = ["\n\n".join(texts)] if rng.random() < 0.5 else texts
+            examples.append(example(context, rng.choice(mix.ratios), stem, branches))
+    return examples
+
+
+def excerpts(model: PicCompressorModel, texts: Sequence[str], mix: Mix) -> Iterator[tuple[str, list[int], list[int]]]:
+    """Runs of whole segments: each one's text, its ids, and as many following ids, plus one, as the text has."""
+    rng = random.Random(mix.seed)
+    for text in texts:
+        tokens = model.layout.tokenize(text)
+        edges = segment_edges(tokens, model.config.segment_size)
+        starts = [0, *tokens.starts[1:], len(text)]
+        for group in mix.groups(len(edges) - 1, rng):
+            start, end = edges[group.start], edges[group.stop]
+            if end - start >= MIN_TOKENS and (piece := text[starts[start] : starts[end]]).strip():
+                yield piece, tokens.ids[start:end], tokens.ids[end : 2 * end - start + 1]
+
+
+def pretraining_examples(model: PicCompressorModel, texts: Sequence[str], mix: Mix) -> list[Example]:
+    """The paper's 0.5 TR + 0.5 TC: rebuild the text after <AE>, and continue it for as many tokens."""
+    rng, examples = random.Random(mix.seed), []
+    for text, ids, following in excerpts(model, texts, mix):
+        if len(following) <= len(ids):  # the text ends too soon: its own second half is the continuation
+            half = (len(ids) - 1) // 2
+            text, ids, following = model.layout.text(ids[:half]), ids[:half], ids[half : 2 * half + 1]
+        if text.strip():
+            branches = [([model.rebuild_id], ids), (following[:1], following[1:])]
+            examples.append(example([text], rng.choice(mix.ratios), [], branches))
+    return examples
+
+
+def distillation_examples(model: PicCompressorModel, texts: Sequence[str], mix: Mix) -> list[Example]:
+    """Match the decoder reading the text: on what follows it, and on quotations from it, which need its details."""
+    rng, examples, gap = random.Random(mix.seed), [], model.layout.ids("\n\n")
+    for text, ids, following in excerpts(model, texts, mix):
+        quotes = QUOTES * -(-len(ids) // model.config.segment_size)
+        zones = pairwise(len(ids) * i // quotes for i in range(quotes + 1))
+        starts = [rng.randint(low, max(low, high - QUOTE_TOKENS)) for low, high in zones]
+        branches = [(gap + ids[at : at + 1], ids[at + 1 : at + QUOTE_TOKENS]) for at in starts]
+        branches = [branch for branch in branches if branch[1]]
+        continuation = [(following[:1], following[1:CONTINUATION_TOKENS])] if following[1:] else []
+        row = example([text], rng.choice(mix.ratios), [], branches + continuation, distill=True)
+        examples.append({**row, "quotes": len(branches)})
+    return examples

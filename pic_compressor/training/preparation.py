@@ -1,0 +1,91 @@
+"""What comes before the compressor is trained: its rarity table, its task prompt, and an estimate of the run."""
+
+import copy
+import math
+import os
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+import torch
+from tqdm.auto import tqdm
+from transformers import Trainer, TrainingArguments
+
+from ..data import Passage
+from ..modeling_pic import PicCompressorModel
+from ..salience import count_rarity
+from .examples import AS_TEXT, Mix, qa_examples
+from .trainer import RATE_FACTORS, PicTrainer, last_whole_checkpoint
+
+RARITY_CHARACTERS = 800  # counted as one document: about a paragraph
+MAX_RARITY_PASSAGES = 60_000
+PROMPT_RATE = 1e-2
+PROMPT_GROUP_SIZES = (1,) * 11 + (4,)
+MEASURED_BATCHES = 3
+
+
+def fit_rarity(model: PicCompressorModel, texts: Sequence[str]) -> None:
+    """Count how rare each token is in `texts`. Blocks and pooling both lean on it."""
+    pieces = [text[at : at + RARITY_CHARACTERS] for text in texts for at in range(0, len(text), RARITY_CHARACTERS)]
+    sample = pieces[:: math.ceil(len(pieces) / MAX_RARITY_PASSAGES)]
+    passages = map(model.source_layout.ids, tqdm(sample, desc="Counting tokens", delay=3, disable=None))
+    # Rounded as a 16-bit checkpoint will hold it, so that saving moves no block's edge.
+    model.compressor.rarity.copy_(count_rarity(passages, len(model.compressor.rarity)).half())
+
+
+def train_prompt(model: PicCompressorModel, passages: Sequence[Passage], args: TrainingArguments, steps: int) -> None:
+    """Train the task prompt on uncompressed text, then freeze it.
+
+    Text and memory are then read through one prompt, and a comparison of the two measures compression alone.
+    """
+    model.set_prompt()
+    args = copy.copy(args)
+    args.output_dir = os.path.join(args.output_dir, "_prompt")
+    args.max_steps, args.learning_rate, args.push_to_hub = steps, PROMPT_RATE / RATE_FACTORS["prompt"], False
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False).prompt.requires_grad_(True)
+    examples = qa_examples(model, passages, Mix([AS_TEXT], PROMPT_GROUP_SIZES, args.seed))
+    trainer = PicTrainer(model, args, train_dataset=examples)
+    trainer.train(resume_from_checkpoint=last_whole_checkpoint(args.output_dir))
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    model.prompt.requires_grad_(False)
+    for parameter in trainable:
+        parameter.requires_grad_(True)
+
+
+@dataclass
+class Estimate:
+    steps: int
+    seconds: float
+    peak_bytes: int
+
+
+def estimate(trainer: Trainer) -> Estimate:
+    """Time a few batches forward and backward, and measure memory on the longest. No weight changes."""
+    model, args, rows = trainer.model, trainer.args, trainer.train_dataset
+    size, rng = min(args.per_device_train_batch_size, len(rows)), random.Random(args.seed)
+    longest = sorted(rows, key=lambda row: sum(map(len, row["context"])))[-size:]
+    if args.activation_checkpointing:
+        model.activation_checkpointing_enable()
+    model.train()
+    seconds, peak = [], 0
+    for batch in (longest, *(rng.sample(rows, size) for _ in range(MEASURED_BATCHES))):
+        start = time.perf_counter()
+        with trainer.accelerator.autocast():
+            loss = model(**trainer.data_collator(batch)).loss
+        on_cpu = args.device.type == "cpu"
+        held = psutil.Process().memory_info().rss if on_cpu else 0
+        loss.backward()
+        loss.item()  # waits for the device
+        seconds.append(time.perf_counter() - start)
+        peak = max(peak, held if on_cpu else torch.accelerator.max_memory_allocated())
+    model.zero_grad()
+    each_step = size * args.gradient_accumulation_steps * args.world_size
+    steps = (
+        args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(len(rows) / each_step))
+    )
+    moments = 2 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    each_batch = sum(seconds[1:]) / MEASURED_BATCHES
+    return Estimate(steps, steps * args.gradient_accumulation_steps * each_batch, peak + moments)

@@ -1,0 +1,133 @@
+"""The stock `Trainer`, with a rate for each kind of weight, safe resumption, and uploads that leak nothing."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from .examples import PicCollator
+
+# Multiples of `learning_rate`, by the end of a parameter's name. LoRA has 1.
+RATE_FACTORS = {
+    "prompt": 20,
+    "rebuild_token": 20,
+    "score": 6,
+    "salience_weight": 40,
+    "gain": 10,
+    "memory_token": 2,
+}
+HEAD_FACTOR = 2
+RECORDED_ARGUMENTS = ("learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "bf16", "fp16", "seed")
+
+
+def rate_factor(name: str) -> int:
+    return 1 if "lora_" in name else RATE_FACTORS.get(name.rpartition(".")[2], HEAD_FACTOR)
+
+
+def last_whole_checkpoint(folder: str) -> str | None:
+    """Trainer writes its state last, so a checkpoint whose state parses was saved whole."""
+    whole = []
+    for state in Path(folder).glob("checkpoint-*/trainer_state.json"):
+        try:
+            whole.append((json.loads(state.read_bytes())["global_step"], str(state.parent)))
+        except ValueError:
+            continue
+    return max(whole)[1] if whole else None
+
+
+class PicTrainer(Trainer):
+    """Trains a `PicCompressorModel`, or a PEFT model over one, on examples from `pic_compressor.training`."""
+
+    def __init__(self, model: Any, args: TrainingArguments | None = None, **kwargs: Any) -> None:
+        kwargs.setdefault("data_collator", PicCollator())
+        super().__init__(model=model, args=args, **kwargs)
+        if self.args.hub_strategy in ("checkpoint", "all_checkpoints"):
+            raise ValueError("PicTrainer uploads models, not optimiser states: use hub_strategy every_save or end.")
+        if self.args.ddp_find_unused_parameters is None:
+            self.args.ddp_find_unused_parameters = True  # <AE> serves one objective only
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:  # type: ignore[has-type]
+            groups: dict[tuple[int, bool], list[torch.Tensor]] = {}
+            for name, parameter in (model or self.model).named_parameters():
+                if parameter.requires_grad:
+                    groups.setdefault((rate_factor(name), name.endswith(".weight")), []).append(parameter)
+            kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            rate, decay = self.args.learning_rate, self.args.weight_decay
+            self.optimizer = kind(
+                [
+                    {"params": parameters, "lr": rate * factor, "weight_decay": decay * decays}
+                    for (factor, decays), parameters in sorted(groups.items())
+                ],
+                **options,
+            )
+        return self.optimizer
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        if self.args.train_sampling_strategy != "group_by_length":
+            return super()._get_train_sampler(train_dataset)
+        # The context is most of the work, and Trainer would count only `input_ids`. A token is about 4 characters.
+        rows = self.train_dataset if train_dataset is None else train_dataset
+        lengths = [sum(map(len, row["context"])) // 4 + len(row["input_ids"]) for row in rows]
+        return LengthGroupedSampler(self.args.train_batch_size * self.args.gradient_accumulation_steps, lengths=lengths)
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir)
+            if resume_from_checkpoint is None:
+                raise ValueError(f"{self.args.output_dir} holds no whole checkpoint to resume from.")
+        return super().train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # every process's files come before the state that marks them whole
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """Without Trainer's pickle of its arguments, which holds local paths and may hold an access token."""
+        if self.args.should_save:
+            self.model.save_pretrained(os.fspath(output_dir or self.args.output_dir), state_dict=state_dict)
+
+    def record_run(self, **facts: Any) -> None:
+        """Add this run to the model's card, with `facts` such as `data` and `data_license`."""
+        args = self.args
+        losses = [entry["loss"] for entry in self.state.log_history if "loss" in entry]
+        recipe = {
+            "steps": self.state.global_step,
+            "batch_size": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            **{name: getattr(args, name) for name in RECORDED_ARGUMENTS},
+            "frozen_dtype": str(self.model.dtype).removeprefix("torch."),
+            **({"last_loss": round(losses[-1], 3)} if losses else {}),
+        }
+        self.model.record_stage({**facts, **recipe})
+
+    def create_model_card(self, **facts: Any) -> None:
+        if self.args.should_save:
+            self.model.save_card(self.args.output_dir)
+
+    def push_to_hub(
+        self,
+        commit_message: str = "End of training",
+        token: str | None = None,
+        revision: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Upload the model's own files, and nothing else from the output folder."""
+        if not self.is_world_process_zero():
+            return None
+        kwargs.pop("blocking", None)
+        kwargs.setdefault("private", self.args.hub_private_repo)
+        return self.model.push_to_hub(
+            self.args.hub_model_id or Path(self.args.output_dir).absolute().name,
+            commit_message=commit_message,
+            token=token or self.args.hub_token,
+            revision=revision or self.args.hub_revision,
+            **kwargs,
+        )
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.args.hub_strategy != "end":
+            self.push_to_hub(f"Training in progress, step {self.state.global_step}")

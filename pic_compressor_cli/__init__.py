@@ -1,0 +1,4 @@
+"""The `pic-compressor` command.
+
+It stands outside `pic_compressor`, whose import loads torch and transformers, so that `--help` answers at once.
+"""

@@ -1,0 +1,29 @@
+"""`pic-compressor compress`"""
+
+import operator
+import sys
+from functools import reduce
+from pathlib import Path
+
+from pic_compressor import Memory
+
+from .inputs import load_model, read_inputs
+from .options import CompressOptions
+
+
+def run(options: CompressOptions) -> None:
+    if options.output is None and (len(options.files) > 1 or options.files == ["-"]):
+        raise ValueError("Name the memory file with --output.")
+    output = Path(options.output or f"{options.files[0]}.memory")
+    if output.exists() and output.suffix != ".memory":
+        try:
+            Memory.load(output)
+        except ValueError as error:
+            raise ValueError(f"{output} exists and is not a memory, so it was left as it is.") from error
+    inputs = read_inputs(options)
+    model = load_model(options)
+    memories = [model.compress(x, options.ratio, options.slots) if isinstance(x, str) else x for x in inputs]
+    memory = reduce(operator.add, memories)
+    memory.save(output)
+    size = f"{len(memory):,} slots, {memory.nbytes / 1e6:.2f} MB"
+    print(f"{output}: {memory.num_tokens:,} tokens in {size}", file=sys.stderr)

@@ -1,0 +1,124 @@
+"""Every command's options, declared once: each field is a flag and, for `train`, a key of a recipe."""
+
+from dataclasses import MISSING, dataclass, field
+from typing import Any
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def option(help: str, default: Any = None, **settings: Any) -> Any:
+    return field(default=default, metadata={"help": help, **settings})
+
+
+@dataclass(kw_only=True)
+class ModelOptions:
+    model: str = option("a checkpoint's folder or Hub id; kv and embeddings name the shipped ones", "kv")
+    dtype: str | None = option("of the frozen model (default: float32 on a CPU, else its own)", choices=DTYPES)
+    device: str | None = option("such as cpu or cuda:0 (default: an accelerator, if there is one)")
+    ratio: float | None = option("tokens for each slot (default: the checkpoint's, 4)")
+
+
+@dataclass(kw_only=True)
+class DataOptions:
+    data: str | None = option(
+        "a Hub dataset id (ID or ID:CONFIG), a folder, or a text, JSON Lines, CSV or Parquet file"
+    )
+    split: str | None = option("of a Hub dataset (default: train for training, validation for evaluation)")
+    text_column: str = option("the column of unlabelled text", "text")
+    context_column: str = option("the column of passages", "context")
+    question_column: str = option("the column of questions", "question")
+    answers_column: str = option("the column of answers", "answers")
+
+
+@dataclass(kw_only=True)
+class CompressOptions(ModelOptions):
+    """Compress text into a memory file.
+
+    Several inputs are joined in order.
+    """
+
+    files: list[str] = option("text files or saved memories; - is standard input", MISSING)
+    output: str | None = option("the file to write (default: the input's name plus .memory)", short=["-o"])
+    slots: int | None = option("a number of slots for each text, in place of a ratio")
+
+
+@dataclass(kw_only=True)
+class AskOptions(ModelOptions):
+    """Answer a question from text or saved memories.
+
+    Only the answer goes to standard output.
+    """
+
+    files: list[str] = option("text files or saved memories; - is standard input", MISSING)
+    question: str = option("what to ask", MISSING)
+    slots: int | None = option("a number of slots for each text, in place of a ratio")
+    max_new_tokens: int = option("the longest answer", 32)
+    instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
+    uncompressed: bool = option("read text files as they are", False)
+
+
+@dataclass(kw_only=True)
+class EvaluateOptions(ModelOptions, DataOptions):
+    """Measure a checkpoint beside its controls.
+
+    Prints F1 and exact match, or the divergence from the full text, with 95% intervals.
+    """
+
+    metric: str = option(
+        "answers needs questions; divergence needs only text", "answers", choices=("answers", "divergence")
+    )
+    questions: int | None = option("use this many fixed questions (default: all)")
+    join: int = option("make each document of this many neighbouring passages", 1)
+    max_new_tokens: int = option("the longest answer", 32)
+    json: str | None = option("also write the results to this file")
+    cache: str | None = option("the file that keeps the controls' answers (default: in the Hugging Face cache)")
+    add_to_card: str | None = option("add the results, under this title, to the card of the checkpoint's folder")
+
+
+@dataclass(kw_only=True)
+class TrainOptions(DataOptions):
+    """Train a compressor, evaluate it on held-out data, and write its card.
+
+    Any other flag goes to transformers.TrainingArguments, such as --max_steps, --learning_rate, --bf16,
+    --per_device_train_batch_size, --activation_checkpointing, --push_to_hub and --hub_model_id.
+    """
+
+    config: str | None = option("a YAML recipe of these options; flags override it")
+    output_dir: str = option("where the checkpoint goes", "runs/pic")
+    resume: bool = option("go on from the last whole checkpoint in the output folder", False)
+    objective: str = option(
+        "distill: match the decoder reading the text; pretrain: rebuild and continue it; qa: answer questions",
+        "distill",
+        choices=("distill", "pretrain", "qa"),
+    )
+    base: str | None = option("the frozen model (default: HuggingFaceTB/SmolLM2-135M-Instruct)")
+    base_revision: str | None = option("its commit, branch or tag")
+    base_hub_id: str | None = option("the Hub id that an upload names, where the base is a folder")
+    decoder: str | None = option("another model to read the memory (embeddings only)")
+    decoder_hub_id: str | None = option("the Hub id that an upload names, where the decoder is a folder")
+    dtype: str | None = option("of the frozen model (default: float32 on a CPU, else its own)", choices=DTYPES)
+    init_from: str | None = option("go on training this checkpoint; kv and embeddings name the shipped ones")
+    carrier: str | None = option("what a slot is (default: kv)", choices=("kv", "embeddings"))
+    mask: str | None = option("PIC's mask or PCC's (default: block)", choices=("block", "global"))
+    form: str | None = option("plain is the paper's form (default: corrected)", choices=("corrected", "plain"))
+    blocks: str | None = option("how segments are cut (default: salient)", choices=("equal", "dense", "salient"))
+    segment_size: int | None = option("the most tokens that attend to each other (default: 256)")
+    compressor_layers: int | None = option("layers of an embeddings compressor (default: 6; all in the plain form)")
+    lora_rank: int | None = option("of the compressor's adapter (default: 16)")
+    ratios: tuple[float, ...] = option("each example draws one; the first is the checkpoint's default", (4,))
+    group_sizes: tuple[int, ...] = option("each example joins one of these numbers of passages", (1, 1, 1, 2, 4))
+    prompt_steps: int = option("qa: steps that first train a task prompt on text, if there is none", 150)
+    prompt_from: str | None = option("take the task prompt of this checkpoint")
+    rarity_data: tuple[str, ...] = option("more text on which to count how rare each token is", ())
+    eval_size: int = option("held-out questions, or six times the held-out segments; 0 skips the evaluation", 300)
+    half_weights: bool = option("store the trained weights in 16 bits", False)
+    data_name: str | None = option("for the card: the data's name and makers (default: its Hub id, if it has one)")
+    data_license: str | None = option("for the card: the data's licence")
+
+
+COMMANDS: dict[str, type] = {
+    "compress": CompressOptions,
+    "ask": AskOptions,
+    "train": TrainOptions,
+    "evaluate": EvaluateOptions,
+}

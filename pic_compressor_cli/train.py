@@ -1,0 +1,159 @@
+"""`pic-compressor train`"""
+
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import HfArgumentParser, TrainingArguments, set_seed
+
+from pic_compressor import PicCompressorConfig, PicCompressorModel, training
+from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
+from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
+from pic_compressor.results import table
+from pic_compressor.training.trainer import last_whole_checkpoint
+
+from . import sources
+from .inputs import load_checkpoint
+from .options import TrainOptions
+
+TRAINER_DEFAULTS = {
+    "learning_rate": 1e-3,
+    "per_device_train_batch_size": 2,
+    "num_train_epochs": 1,
+    "warmup_steps": 0.03,
+    "adam_beta2": 0.99,
+    "logging_steps": 10,
+    "save_steps": 50,
+    "save_total_limit": 2,
+}
+CONFIG_FIELDS = {"base": "base_model", "decoder": "decoder_model"} | {
+    name: name
+    for name in ("base_revision", "carrier", "mask", "form", "blocks", "segment_size", "compressor_layers", "lora_rank")
+}
+EXAMPLES: dict[str, Any] = {
+    "qa": training.qa_examples,
+    "pretrain": training.pretraining_examples,
+    "distill": training.distillation_examples,
+}
+SEGMENTS_PER_QUESTION = 1 / 6
+
+
+def run(options: TrainOptions, trainer_flags: list[str]) -> None:
+    args = training_arguments(options, trainer_flags)
+    checkpoint = resume_point(options, args)
+    mix = training.Mix(options.ratios, options.group_sizes, args.seed)
+    is_qa = options.objective == "qa"
+    data: Any = sources.passages(options, "train") if is_qa else sources.texts(options, "train")
+    held_out: Any
+    data, held_out = hold_out_passages(data) if is_qa else hold_out_texts(data)
+    wider_text = [text for source in options.rarity_data for text in load_texts(source)]
+
+    set_seed(args.seed)
+    model = build_model(options, args, checkpoint)
+    if args.push_to_hub:
+        model.public_config()
+    if options.eval_size and not is_qa and len(training.distillation_examples(model, held_out, training.Mix())) < 2:
+        needed = 20 * model.config.segment_size
+        raise ValueError(
+            f"There is too little text to hold some out. Give at least {needed:,} tokens, or --eval_size 0."
+        )
+    if not checkpoint and not options.init_from:
+        training.fit_rarity(model, ([passage.text for passage in data] if is_qa else data) + wider_text)
+    if not checkpoint and options.prompt_from:
+        model.set_prompt(load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer).prompt)
+    if is_qa and options.prompt_steps and not model.config.prompt_length:
+        say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
+        training.train_prompt(model, data, args, options.prompt_steps)
+    if not (examples := EXAMPLES[options.objective](model, data, mix)):
+        raise ValueError(f"{options.data} holds no text long enough to train on.")
+
+    trainer = training.PicTrainer(model, args, train_dataset=examples)
+    announce(model, trainer, len(examples))
+    trainer.train(resume_from_checkpoint=checkpoint)
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    if not args.should_save:
+        return
+    model.eval()
+    if options.half_weights:
+        model.round_weights()
+    trainer.record_run(**description(options))
+    model.save_pretrained(args.output_dir)
+    if options.eval_size:
+        ratio = model.config.ratio
+        result = (
+            evaluate_answers(model, sample_passages(held_out, options.eval_size), ratio)
+            if is_qa
+            else evaluate_divergence(model, held_out, ratio, max(2, round(options.eval_size * SEGMENTS_PER_QUESTION)))
+        )
+        print(table(result))
+        model.record_result("Held out from the training data", result)
+        model.save_card(args.output_dir)
+    if args.push_to_hub:
+        trainer.push_to_hub()
+    say(args, f"The checkpoint and its card are in {args.output_dir}.")
+
+
+def training_arguments(options: TrainOptions, flags: list[str]) -> TrainingArguments:
+    parser = HfArgumentParser(TrainingArguments, prog="pic-compressor train", allow_abbrev=False)
+    parser.set_defaults(output_dir=options.output_dir, use_cpu=not torch.accelerator.is_available(), **TRAINER_DEFAULTS)
+    args, unknown = parser.parse_args_into_dataclasses(flags, return_remaining_strings=True, look_for_args_file=False)
+    if unknown:
+        raise ValueError(f"Unknown options: {' '.join(unknown)}")
+    return args
+
+
+def resume_point(options: TrainOptions, args: TrainingArguments) -> str | None:
+    given, last = args.resume_from_checkpoint, last_whole_checkpoint(args.output_dir)
+    if given and given.lower() != "true":
+        return given
+    if not (options.resume or given) and (last or Path(args.output_dir, "model.safetensors").exists()):
+        raise ValueError(f"{args.output_dir} holds an earlier run. Pass --resume, or choose another --output_dir.")
+    return last
+
+
+def build_model(options: TrainOptions, args: TrainingArguments, checkpoint: str | None) -> PicCompressorModel:
+    settings = {key: value for name, key in CONFIG_FIELDS.items() if (value := getattr(options, name)) is not None}
+    placement = {"dtype": options.dtype, "device_map": args.device}
+    if start := checkpoint or options.init_from:
+        model = load_checkpoint(start, **placement)
+        for key, value in settings.items():
+            if getattr(model.config, key) not in (value, os.path.abspath(str(value))) and key != "base_revision":
+                raise ValueError(f"{start} has {key} {getattr(model.config, key)}, which cannot become {value}.")
+    else:
+        model = PicCompressorModel(PicCompressorConfig(**settings), **placement)
+    model.config.ratio = options.ratios[0]
+    model.config.update(
+        {key: getattr(options, key) for key in ("base_hub_id", "decoder_hub_id") if getattr(options, key)}
+    )
+    return model
+
+
+def announce(model: PicCompressorModel, trainer: training.PicTrainer, examples: int) -> None:
+    expected, config = training.estimate(trainer), model.config
+    token_bytes = model.compress("A few words.", slots=1).nbytes / config.ratio
+    lines = [
+        f"{examples:,} examples, {expected.steps:,} steps: expect about {expected.seconds / 60:,.1f} minutes and "
+        f"{expected.peak_bytes / 1e9:.1f} GB of memory in each process.",
+        f"At {config.ratio:g}x a stored token takes {token_bytes:,.0f} bytes ({config.carrier}, {model.dtype}).",
+        "vLLM reads only the embeddings carrier" + (", not kv: see --carrier." if config.carrier == "kv" else "."),
+    ]
+    say(trainer.args, "\n".join(lines))
+
+
+def description(options: TrainOptions) -> dict[str, Any]:
+    """What the card says of the run. It names no local path."""
+    hub_id = None if os.path.exists(sources.source(options)) else options.data
+    return {
+        "data": options.data_name or hub_id,
+        "dataset_id": hub_id and hub_id.partition(":")[0],
+        "data_license": options.data_license,
+        **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
+    }
+
+
+def say(args: TrainingArguments, message: str) -> None:
+    if args.should_log:
+        print(message, file=sys.stderr, flush=True)

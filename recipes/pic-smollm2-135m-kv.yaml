@@ -1,0 +1,17 @@
+# The default checkpoint.
+base: HuggingFaceTB/SmolLM2-135M-Instruct
+base_revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+carrier: kv
+objective: qa
+data: rajpurkar/squad
+data_name: the SQuAD v1.1 training set (Rajpurkar et al. 2016; written by crowdworkers on Wikipedia text)
+data_license: CC BY-SA 4.0
+prompt_steps: 150
+ratios: [4]
+group_sizes: [1, 1, 1, 1, 1, 1, 3, 5, 6]
+max_steps: 480
+learning_rate: 1.2e-3
+dtype: bfloat16
+bf16: true
+half_weights: true
+output_dir: runs/pic-smollm2-135m-kv

@@ -1,0 +1,9 @@
+# A short run on a second model, from unlabelled text. Give it --data.
+base: HuggingFaceTB/SmolLM2-360M-Instruct
+objective: distill
+group_sizes: [1]
+max_steps: 30
+eval_size: 144
+dtype: bfloat16
+bf16: true
+output_dir: runs/pic-smollm2-360m-distill
