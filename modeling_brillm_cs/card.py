@@ -1,6 +1,7 @@
 """The model card, written from the record that a run leaves in the config."""
 
 import hashlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import fields
@@ -29,7 +30,14 @@ def as_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))
 
 
-def write_card(model: BrillmCsForCausalLM, folder: str | Path, repo_id: str, tags: Sequence[str] = ()) -> None:
+def as_code(text: str) -> str:
+    """A Python string that cannot close the code block around it."""
+    return json.dumps(text, ensure_ascii=False).replace("`", r"\x60")
+
+
+def write_card(
+    model: BrillmCsForCausalLM, folder: str | Path, repo_id: str, tags: Sequence[str] = (), shipped: bool = False
+) -> None:
     """Write README.md. Results are left out if the weights have changed since they were measured."""
     config, run = model.config, model.config.run or {}
     results = run.get("results") if run.get("fingerprint") == fingerprint(model) else None
@@ -51,7 +59,9 @@ def write_card(model: BrillmCsForCausalLM, folder: str | Path, repo_id: str, tag
         metadata,
         template_str=TEMPLATE.read_text(encoding="utf-8"),
         as_text=as_text,
+        as_code=as_code,
         repo_id=repo_id,
+        shipped=shipped,
         config=config,
         parameters=model.num_parameters(),
         limit=model.network.memory.max_length,
@@ -61,6 +71,5 @@ def write_card(model: BrillmCsForCausalLM, folder: str | Path, repo_id: str, tag
             **{field.name: getattr(config, field.name) for field in fields(Architecture)},
             **run.get("recipe", {}),
         },
-        example=repr(run.get("example_prompt", "The")).replace("`", r"\x60"),
     )
     card.save(Path(folder, "README.md"))

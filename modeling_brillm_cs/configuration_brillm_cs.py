@@ -35,10 +35,7 @@ class Architecture:
     memory: str = option("hybrid", f"How history is kept: {', '.join(MEMORY_NAMES)}.")
     memory_size: int = option(128, "Numbers in the memory's state.")
     sketch_matrix: str = option("hadamard", "The fixed matrix of a sketch: hadamard or rademacher.")
-    decays: list[float] = field(
-        default_factory=lambda: [0.7, 0.97],
-        metadata={"help": "Each decay governs an equal share of a sketch. 1 is the plain streaming sketch."},
-    )
+    decays: list[float] | None = option(None, "Each governs an equal share of a sketch. By default they suit its size.")
     sketch_rank: int = option(32, "Largest rank of the learned memory's projection.")
     recent_steps: int = option(2, "Energies that the hybrid memory keeps exactly.")
     max_positions: int = option(512, "Longest text that the mean and projection memories read.")
@@ -84,6 +81,12 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
         """The numbers of the memory that are not exact energies."""
         return self.memory_size - (self.recent_steps * self.hidden_size if self.memory == "hybrid" else 0)
 
+    @property
+    def sketch_decays(self) -> list[float]:
+        """A decay needs `hidden_size` numbers to keep a whole energy, so a larger sketch has more of them."""
+        by_energies = {0: [0.7], 1: [0.7], 2: [0.7, 0.97]}
+        return self.decays or by_energies.get(self.sketch_size // self.hidden_size, [0.3, 0.6, 0.85, 0.97])
+
     def check(self) -> None:
         """Raise `ValueError` for settings that make no model."""
         if self.format_version > FORMAT_VERSION:
@@ -103,8 +106,8 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
             raise ValueError(f"memory must be one of {', '.join(MEMORY_NAMES)}, not {self.memory!r}.")
         if self.sketch_matrix not in ("hadamard", "rademacher"):
             raise ValueError(f"sketch_matrix must be hadamard or rademacher, not {self.sketch_matrix!r}.")
-        if not self.decays or not all(0 <= decay <= 1 for decay in self.decays):
-            raise ValueError(f"decays must be one or more numbers from 0 to 1, not {self.decays}.")
+        if not all(0 <= decay <= 1 for decay in self.sketch_decays):
+            raise ValueError(f"decays must be numbers from 0 to 1, not {self.decays}.")
         if not self.readout and self.memory_size != self.hidden_size:
             raise ValueError(f"Without a readout, memory_size must equal hidden_size ({self.hidden_size}).")
         if self.memory == "mean" and self.memory_size % self.hidden_size:

@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
 
     def mix(self, gates: Gates, probabilities: Tensor) -> Tensor:
         """The log-probability of each token, once a model's `probabilities` are mixed with the counts."""
-        return gates.mix(probabilities[:, None], self.counts[..., None], self.features, self.totals)[:, 0]
+        return gates(probabilities[:, None], self.counts[..., None], self.features, self.totals)[:, 0]
 
 
 def perplexity(log_probabilities: Tensor) -> float:

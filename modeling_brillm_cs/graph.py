@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .backend import kernels_for
+
 NO_ROW = -1
 
 
@@ -66,6 +68,8 @@ class Prior(NamedTuple):
 
     def after(self, sources: Tensor) -> Tensor:
         """P(. | u) for each source: (N,) -> (N, V)."""
+        if kernels := kernels_for(sources):
+            return kernels.prior_after(self, sources)
         index, owner = spread(self.links.starts[sources], self.links.starts[sources + 1])
         probabilities = self.backoff[sources, None] * self.unigram
         probabilities[owner, self.links.targets[index]] += self.mass[index]
@@ -118,7 +122,7 @@ def count_graph(tokens: Tensor, size: int, max_edges: int) -> dict[str, Tensor]:
 
 
 def check_ids(ids: Tensor, size: int, name: str = "input_ids") -> None:
-    low, high = (int(bound) for bound in torch.aminmax(ids))
+    low, high = map(int, torch.aminmax(ids))
     if low < 0 or high >= size:
         raise ValueError(
             f"{name} holds {low if low < 0 else high}, outside the vocabulary (0 to {size - 1}). "

@@ -23,6 +23,7 @@ NUM_FEATURES = 4 * NUM_EXPERTS + 1
 LONGEST_CONTEXT = 5
 HASH_MULTIPLIER, HASH_MODULUS = 1_103_515_245, 2**31 - 1
 EMPTY = -1
+LEAST_PROBABILITY = 1e-37
 
 
 class Counts(NamedTuple):
@@ -101,6 +102,8 @@ class Counts(NamedTuple):
 
 def describe(counts: Tensor, source_frequency: Tensor) -> tuple[Tensor, Tensor]:
     """What the gates see (how much each expert has counted, and how decided it is), and each expert's total."""
+    if kernels := kernels_for(counts):
+        return kernels.describe(counts, source_frequency)
     totals = counts.sum(-1)
     shape = torch.cat([counts.amax(-1), torch.linalg.vector_norm(counts, dim=-1)], -1) / totals.clamp(min=1).tile(2)
     sizes = torch.cat([totals, source_frequency[..., None]], -1).log1p() / 4
@@ -121,15 +124,13 @@ class Gates(nn.Module):
         init.zeros_(self.gate_out.weight)
         init.copy_(self.gate_out.bias, torch.tensor([4.0] + [0.0] * NUM_EXPERTS))
 
-    def forward(self, features: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
-        """The model's share (..., 1), and the probability that one count of each expert is worth (..., experts)."""
-        logits = self.gate_out(self.gate_in(features.to(self.gate_in.weight.dtype)).tanh()).float()
-        shares = logits.masked_fill(nn.functional.pad(totals == 0, (1, 0)), -torch.inf).softmax(-1)
-        return shares[..., :1], shares[..., 1:] / totals.clamp(min=1)
-
-    def mix(self, probabilities: Tensor, counts: Tensor, features: Tensor, totals: Tensor) -> Tensor:
+    def forward(self, probabilities: Tensor, counts: Tensor, features: Tensor, totals: Tensor) -> Tensor:
         """Log-probabilities of the mixture, for any K tokens: (N, K), (N, experts, K) -> (N, K)."""
-        share, worth = self(features, totals)
+        logits = self.gate_out(self.gate_in(features.to(self.gate_in.weight.dtype)).tanh()).float()
+        if not (logits.requires_grad or probabilities.requires_grad) and (kernels := kernels_for(counts)):
+            return kernels.mix(logits, probabilities, counts, totals).log_()
+        shares = logits.masked_fill(nn.functional.pad(totals == 0, (1, 0)), -torch.inf).softmax(-1)
+        worth = shares[:, 1:] / totals.clamp(min=1)  # of one count
         with torch.autocast(counts.device.type, enabled=False):
-            mixed = torch.baddbmm((share * probabilities)[:, None], worth[:, None], counts)[:, 0]
-        return mixed.clamp(min=torch.finfo(mixed.dtype).tiny).log()
+            mixed = torch.baddbmm((shares[:, :1] * probabilities)[:, None], worth[:, None], counts)[:, 0]
+        return mixed.clamp(min=LEAST_PROBABILITY).log()

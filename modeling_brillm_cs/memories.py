@@ -67,7 +67,7 @@ class DecayingMemory(Memory):
         self.register_buffer("decay", torch.empty(config.sketch_size))
 
     def reset_parameters(self) -> None:
-        decays, size = torch.tensor(self.config.decays), len(self.decay)
+        decays, size = torch.tensor(self.config.sketch_decays), len(self.decay)
         init.copy_(self.decay, decays[torch.arange(size) * len(decays) // max(size, 1)])
 
     def project(self, energy: Tensor) -> Tensor:

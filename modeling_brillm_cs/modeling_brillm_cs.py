@@ -110,6 +110,8 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
     ) -> tuple[Tensor, Tensor | None]:
         if tokens.numel() == 0:
             raise ValueError("The prompt is empty: BriLLM-CS needs at least one token to start from.")
+        if cache is not None and getattr(cache, "layout", None) != self.network.layout:
+            raise ValueError("cache must be a state that this model returned.")
         if cache is not None and len(cache.node) != len(tokens):
             raise ValueError(f"The cache holds {len(cache.node)} texts, and input_ids has {len(tokens)}.")
         if mask is not None:
@@ -123,18 +125,37 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
     def _logits(
         self, table: Tensor, trace: Trace, tokens: Tensor, mask: Tensor, counts: Counts | None, skipped: int
     ) -> Tensor:
-        nodes, lengths, signals = trace.nodes[:, skipped:], trace.lengths[:, skipped:], trace.signals[:, skipped:]
+        nodes, lengths, signals = trace.nodes, trace.lengths, trace.signals
+        if skipped:
+            if counts is not None:
+                counts.advance(tokens[:, :skipped], mask[:, :skipped], read=False)
+            nodes, lengths, signals, tokens, mask = (x[:, skipped:] for x in (nodes, lengths, signals, tokens, mask))
         scores = self.network.scores(table, nodes.flatten(), lengths.flatten(), signals.flatten(0, 1))
-        scores = scores.unflatten(0, nodes.shape)
+        scores = scores.view(*nodes.shape, -1)
         if counts is None:
             return scores
-        if skipped:
-            counts.advance(tokens[:, :skipped], mask[:, :skipped], read=False)
-        frequencies, logits = self.network.graph.tables()[1].totals[nodes], []
-        columns = scores, frequencies, tokens[:, skipped:], mask[:, skipped:]
-        steps = max(1, TOKENS_PER_MIX // len(tokens))
-        for score, frequency, token, active in zip(*(column.split(steps, 1) for column in columns), strict=True):
-            seen = counts.advance(token, active, read=True).flatten(0, 1)
-            mixed = self.gates.mix(score.flatten(0, 1).softmax(-1), seen, *describe(seen, frequency.flatten()))
-            logits.append(mixed.view_as(score))
-        return torch.cat(logits, dim=1)
+        columns = scores.softmax(-1), self.network.graph.tables()[1].totals[nodes], tokens, mask
+        steps = max(1, TOKENS_PER_MIX // tokens.shape[0])
+        if tokens.shape[1] <= steps:
+            return self._mixed(counts, *columns)
+        parts = zip(*(column.split(steps, dim=1) for column in columns), strict=True)
+        return torch.cat([self._mixed(counts, *part) for part in parts], dim=1)
+
+    def _mixed(
+        self, counts: Counts, probabilities: Tensor, frequencies: Tensor, tokens: Tensor, mask: Tensor
+    ) -> Tensor:
+        seen = counts.advance(tokens, mask, read=True).flatten(0, 1)
+        return self.gates(probabilities.flatten(0, 1), seen, *describe(seen, frequencies.flatten())).view_as(
+            probabilities
+        )
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, next_sequence_length: int | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """The stock method, without the masks and positions that would take a tenth of a token's time."""
+        new = input_ids if next_sequence_length is None else input_ids[:, -next_sequence_length:]
+        inputs = {name: kwargs[name] for name in ("cache", "use_cache", "logits_to_keep") if name in kwargs}
+        device, mask = self.network.shared_bias.device, kwargs.get("attention_mask")
+        if mask is not None:
+            inputs["attention_mask"] = mask[:, -new.shape[1] :].to(device)
+        return {"input_ids": new.to(device), **inputs}

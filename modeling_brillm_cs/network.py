@@ -42,6 +42,7 @@ class GraphNetwork(nn.Module):
         super().__init__()
         self.config = config
         size, width = config.vocab_size, config.hidden_size
+        self.layout = size, width, config.memory, config.memory_size
         self.graph = Graph(size, config.num_edges, config.num_bigrams)
         self.edges = EdgeTable(config.num_edges + size * config.node_terms, width)
         self.shared = nn.Linear(width, width, bias=False)
@@ -73,7 +74,7 @@ class GraphNetwork(nn.Module):
         zeros = self.shared_bias.new_zeros
         length = zeros(rows, dtype=torch.long)
         memory, signal = zeros(rows, self.config.memory_size), zeros(rows, self.config.hidden_size)
-        return BrillmCsState(memory, signal, length - 1, length, counts=None)
+        return BrillmCsState(memory, signal, length - 1, length, counts=None, layout=self.layout)
 
     def targets(self) -> Tensor:
         """t_v for every node."""
@@ -99,11 +100,12 @@ class GraphNetwork(nn.Module):
             )
 
         sources, positions = nodes[:, :-1], (lengths - 1).clamp(min=0)
-        first = (sources < 0)[..., None]  # z is still zero there, so only the offset drives the energy
         rows = torch.stack([self.graph.tables()[0].find(sources, tokens), self.node_rows(sources)], dim=-1)
-        rows = rows.masked_fill(first, NO_ROW)
         offsets = self.shared_bias + nn.functional.embedding(tokens, self.targets())
-        offsets = torch.where(first, 1 / config.hidden_size + self.start_bias(tokens), offsets)
+        if int(state.node.min()) < 0:
+            first = (sources < 0)[..., None]  # z is still zero there, so only the offset drives the energy
+            rows = rows.masked_fill(first, NO_ROW)
+            offsets = torch.where(first, 1 / config.hidden_size + self.start_bias(tokens), offsets)
         if config.position_encoding:
             offsets = offsets + position_encoding(positions, config.hidden_size).to(offsets.dtype)
         vectors = self.node_vectors(tokens) if config.node_terms else torch.zeros_like(offsets)

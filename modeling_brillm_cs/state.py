@@ -16,6 +16,7 @@ class BrillmCsState:
     node: Tensor  # (B,): the last token, or -1
     length: Tensor  # (B,): tokens read, without padding
     counts: Counts | None
+    layout: tuple  # the settings of the model that made it
     columns: int = 0  # tokens read, with padding
 
     is_compileable = False

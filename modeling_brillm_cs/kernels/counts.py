@@ -1,8 +1,17 @@
-"""The kernel of `heavy_hitters.Counts.advance`."""
+"""Kernels over counts: the heavy-hitter memory, its mixture, and the bigram prior."""
 
+import numpy as np
 from numpy import ndarray
 
-from ..heavy_hitters import EMPTY, HASH_MODULUS, HASH_MULTIPLIER, LONGEST_CONTEXT, WINDOW_EXPERTS, WINDOW_PARTS
+from ..heavy_hitters import (
+    EMPTY,
+    HASH_MODULUS,
+    HASH_MULTIPLIER,
+    LEAST_PROBABILITY,
+    LONGEST_CONTEXT,
+    WINDOW_EXPERTS,
+    WINDOW_PARTS,
+)
 from .simd import kernel
 
 CONTEXTS = tuple(context for context, _ in WINDOW_EXPERTS)
@@ -74,3 +83,52 @@ def advance(counts: tuple, tokens: ndarray, mask: ndarray, out: ndarray) -> None
                 write(window[b], matches[b], unigrams[b], keys[b], weights[b], hits[b], tokens[b, t])
             if out.shape[1]:
                 read(window[b], matches[b], unigrams[b], keys[b], hits[b], out[b, t])
+
+
+@kernel
+def describe(counts: ndarray, frequencies: ndarray, features: ndarray, totals: ndarray) -> None:
+    experts = counts.shape[1]
+    for n in range(len(counts)):
+        features[n, experts] = np.log1p(frequencies[n]) / 4
+        for expert in range(experts):
+            row, total, squares, peak = counts[n, expert], np.float32(0), np.float32(0), np.int32(0)
+            for token in range(len(row)):
+                total += row[token]
+                squares += row[token] * row[token]
+                peak = max(peak, np.int32(row[token]))  # Unlike a maximum of floats, this one is vectorised.
+            totals[n, expert] = total
+            features[n, expert] = np.log1p(total) / 4
+            features[n, experts + 1 + expert] = total > 0
+            features[n, 2 * experts + 1 + expert] = peak / max(total, 1)
+            features[n, 3 * experts + 1 + expert] = np.sqrt(squares) / max(total, 1)
+
+
+@kernel
+def mix(logits: ndarray, probabilities: ndarray, counts: ndarray, totals: ndarray, out: ndarray) -> None:
+    for n in range(len(out)):
+        shares = logits[n].copy()
+        for expert in range(counts.shape[1]):
+            if totals[n, expert] == 0:
+                shares[1 + expert] = -np.inf
+        shares = np.exp(shares - shares.max())
+        shares /= shares.sum()
+        mixed, own = out[n], shares[0]
+        for token in range(len(mixed)):
+            mixed[token] = own * probabilities[n, token] + np.float32(LEAST_PROBABILITY)
+        for expert in range(counts.shape[1]):
+            if totals[n, expert]:
+                row, worth = counts[n, expert], shares[1 + expert] / totals[n, expert]
+                for token in range(len(mixed)):
+                    mixed[token] += worth * row[token]
+
+
+@kernel
+def prior_after(
+    starts: ndarray, targets: ndarray, mass: ndarray, backoff: ndarray, unigram: ndarray, sources: ndarray, out: ndarray
+) -> None:
+    for n, source in enumerate(sources):
+        row, weight = out[n], backoff[source]
+        for token in range(len(row)):
+            row[token] = weight * unigram[token]
+        for entry in range(starts[source], starts[source + 1]):
+            row[targets[entry]] += mass[entry]

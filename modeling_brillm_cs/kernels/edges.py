@@ -60,10 +60,10 @@ def transposed_product(table: ndarray, rows: ndarray, gradients: ndarray, out: n
 
 @kernel
 def all_strengths(
-    table: ndarray, starts: ndarray, targets: ndarray, target_bias: ndarray, sources: ndarray, order: ndarray,
+    table: ndarray, starts: ndarray, targets: ndarray, target_bias: ndarray, sources: ndarray,
     signals: ndarray, drives: ndarray, out: ndarray, lanes: tuple,
 ) -> None:  # fmt: skip
-    for token in order:
+    for token in np.argsort(sources):  # Tokens with one source follow each other, while its matrices are in cache.
         drive = load(drives, token, lanes)
         for target in range(len(target_bias)):
             energy = gelu(drive + load(target_bias, target, lanes))[0]
@@ -72,6 +72,7 @@ def all_strengths(
             own = affine(table, row, signals, token, lanes)
             energy = gelu(drive + load(target_bias, targets[row], lanes) + own)[0]
             out[token, targets[row]] = total(energy * energy)
+        np.sqrt(out[token], out[token])
 
 
 @kernel

@@ -6,15 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..graph import Links
-from ..heavy_hitters import NUM_EXPERTS, Counts
+from ..graph import Links, Prior
+from ..heavy_hitters import NUM_EXPERTS, NUM_FEATURES, Counts
 from . import counts as count_kernels
 from . import edges as edge_kernels
 
 
 def _arrays(tensors: Iterable[Tensor]) -> tuple[np.ndarray, ...]:
     """Views of contiguous tensors, and copies of others: kernels address memory directly."""
-    return tuple(np.ascontiguousarray(tensor.numpy(force=True)) for tensor in tensors)
+    return tuple([np.ascontiguousarray((t.detach() if t.requires_grad else t).numpy()) for t in tensors])
+
+
+def _empty(*shape: int) -> np.ndarray:
+    return np.empty(shape, np.float32)
 
 
 def _lanes(table: Tensor) -> tuple[int, ...]:
@@ -22,33 +26,24 @@ def _lanes(table: Tensor) -> tuple[int, ...]:
 
 
 def product(table: Tensor, rows: Tensor, signals: Tensor) -> Tensor:
-    out = table.new_empty(signals.shape)
-    edge_kernels.product(*_arrays([table, rows, signals.float(), out]), _lanes(table))
-    return out
+    out = _empty(*signals.shape)
+    edge_kernels.product(*_arrays([table, rows, signals.float()]), out, _lanes(table))
+    return torch.from_numpy(out)
 
 
 def transposed_product(table: Tensor, rows: Tensor, gradients: Tensor) -> Tensor:
-    out = table.new_empty(gradients.shape)
-    edge_kernels.transposed_product(*_arrays([table, rows, gradients.float(), out]), _lanes(table))
-    return out
+    out = _empty(*gradients.shape)
+    edge_kernels.transposed_product(*_arrays([table, rows, gradients.float()]), out, _lanes(table))
+    return torch.from_numpy(out)
 
 
 def all_strengths(
     table: Tensor, edges: Links, target_bias: Tensor, sources: Tensor, signals: Tensor, drives: Tensor
 ) -> Tensor:
-    out = table.new_empty(len(sources), len(target_bias))
-    tensors = (
-        table,
-        edges.starts,
-        edges.targets,
-        target_bias,
-        sources,
-        sources.argsort(),
-        signals.float(),
-        drives.float(),
-    )
-    edge_kernels.all_strengths(*_arrays([*tensors, out]), _lanes(table))
-    return out.sqrt_()
+    out = _empty(sources.shape[0], target_bias.shape[0])
+    arrays = _arrays([table, edges.starts, edges.targets, target_bias, sources, signals.float(), drives.float()])
+    edge_kernels.all_strengths(*arrays, out, _lanes(table))
+    return torch.from_numpy(out)
 
 
 def contrast(
@@ -70,6 +65,26 @@ def update_rows(table: Tensor, squares: Tensor, factors: tuple[Tensor, ...], rat
 
 
 def advance_counts(counts: Counts, tokens: Tensor, mask: Tensor, read: bool) -> Tensor:
-    out = torch.empty(len(tokens), tokens.shape[1] * read, NUM_EXPERTS, counts.unigrams.shape[1], dtype=torch.float32)
-    count_kernels.advance(tuple(tensor.numpy() for tensor in counts), *_arrays([tokens, mask, out]))
-    return out
+    out = _empty(tokens.shape[0], tokens.shape[1] * read, NUM_EXPERTS, counts.unigrams.shape[1])
+    count_kernels.advance(tuple([tensor.numpy() for tensor in counts]), *_arrays([tokens, mask]), out)
+    return torch.from_numpy(out)
+
+
+def describe(counts: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+    features, totals = _empty(counts.shape[0], NUM_FEATURES), _empty(counts.shape[0], NUM_EXPERTS)
+    count_kernels.describe(*_arrays([counts, frequencies]), features, totals)
+    return torch.from_numpy(features), torch.from_numpy(totals)
+
+
+def mix(logits: Tensor, probabilities: Tensor, counts: Tensor, totals: Tensor) -> Tensor:
+    out = _empty(*probabilities.shape)
+    count_kernels.mix(*_arrays([logits, probabilities, counts, totals]), out)
+    return torch.from_numpy(out)
+
+
+def prior_after(prior: Prior, sources: Tensor) -> Tensor:
+    out, links = _empty(sources.shape[0], prior.unigram.shape[0]), prior.links
+    count_kernels.prior_after(
+        *_arrays([links.starts, links.targets, prior.mass, prior.backoff, prior.unigram, sources]), out
+    )
+    return torch.from_numpy(out)

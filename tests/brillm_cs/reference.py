@@ -16,8 +16,8 @@ def remember(memory, config, history):
     """The state, computed from the whole history at once."""
 
     def sketch(matrix, energies):
-        shares = len(matrix) // len(config.decays)
-        decay = torch.tensor(config.decays).repeat_interleave(shares)
+        shares = len(matrix) // len(config.sketch_decays)
+        decay = torch.tensor(config.sketch_decays).repeat_interleave(shares)
         return sum((decay**age * (matrix @ e) for age, e in enumerate(reversed(energies))), torch.zeros(len(matrix)))
 
     if config.memory == "mean":

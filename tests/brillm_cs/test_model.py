@@ -33,6 +33,17 @@ def test_logits_and_gradients_follow_the_equations(memory, backend):
     assert_close(torch.autograd.grad((model(tokens[None]).logits[0] * weights).sum(), parameters), wanted, **CLOSE)
 
 
+@torch.no_grad()
+def test_kernels_and_plain_pytorch_give_the_same_logits(monkeypatch):
+    pytest.importorskip("numba")
+    model, tokens, logits = tiny_model(), random_tokens(3, 60), []
+    for switch in "01":
+        monkeypatch.setenv("BRILLM_CS_KERNELS", switch)
+        logits.append(model(tokens).logits)
+    assert_close(*logits, **CLOSE)
+    assert not torch.equal(*logits)
+
+
 def test_the_published_setting_is_the_mean_with_position_encoding_and_a_bare_norm(backend):
     model = tiny_model(BrillmCsConfig.published(vocab_size=VOCAB, hidden_size=8, max_edges=60))
     tokens, gelu = random_tokens(7).tolist(), torch.nn.functional.gelu
@@ -200,7 +211,9 @@ def test_bad_prompts_are_named(inputs, message):
             call(**inputs)
 
 
-def test_bad_labels_and_corpora_are_named():
+def test_bad_labels_states_and_corpora_are_named():
+    with pytest.raises(ValueError, match="a state that this model returned"):
+        tiny_model()(torch.tensor([[1]]), cache=tiny_model(vocab_size=99)(torch.tensor([[98]])).cache)
     with pytest.raises(ValueError, match="labels holds 99"):
         tiny_model()(torch.tensor([[1, 2]]), labels=torch.tensor([[1, 99]]))
     with pytest.raises(ValueError, match="corpus is empty"):

@@ -71,7 +71,9 @@ def test_kernels_and_plain_pytorch_train_alike(width, monkeypatch, tmp_path):
     for switch in "01":
         monkeypatch.setenv("BRILLM_CS_KERNELS", switch)
         weights.append(
-            train(tiny_model(hidden_size=width, memory_size=width + 8), tmp_path, num_rivals=8, adam_epsilon=1e-4).model.state_dict()
+            train(
+                tiny_model(hidden_size=width, memory_size=width + 8), tmp_path, num_rivals=8, adam_epsilon=1e-4
+            ).model.state_dict()
         )
     assert_close(*weights, atol=2e-4, rtol=1e-3)
 
