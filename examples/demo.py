@@ -23,9 +23,8 @@ def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     return function(*arguments), time.perf_counter() - start
 
 
-def main() -> None:
+def main(text: str, questions: dict[str, str]) -> None:
     model = AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT)
-    text = Path(__file__).with_name("lighthouse_railway.md").read_text(encoding="utf-8")
     model.ask("What is this?", model.compress("A warm-up, so that neither side pays for the first call."))
 
     memory, compression = timed(model.compress, text)
@@ -33,7 +32,7 @@ def main() -> None:
     print(f"{len(text.split()):,} words, {memory.num_tokens:,} tokens -> {len(memory):,} slots ({ratio:.1f}x)")
     print(f"Compressed once, in {compression:.1f} s\n")
     memory_total = text_total = 0.0
-    for question, expected in QUESTIONS.items():
+    for question, expected in questions.items():
         from_memory, memory_seconds = timed(model.ask, question, memory)
         from_text, text_seconds = timed(model.ask, question, text)
         memory_total, text_total = memory_total + memory_seconds, text_total + text_seconds
@@ -45,4 +44,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(__file__).with_name("lighthouse_railway.md").read_text(encoding="utf-8"), QUESTIONS)

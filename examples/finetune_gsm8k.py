@@ -27,8 +27,7 @@ solved = [f"Question: {problem.text}\n{problem.answers[0]}" for problem in probl
 
 model = AutoModel.from_pretrained(options.model)
 args = TrainingArguments(options.output, max_steps=options.steps, learning_rate=2e-4, per_device_train_batch_size=2)
-trainer = PicTrainer(model, args, train_dataset=qa_examples(model, passages, Mix(), INSTRUCTION))
+trainer = PicTrainer(model, args, {"objective": "qa"}, train_dataset=qa_examples(model, passages, Mix(), INSTRUCTION))
 trainer.train()
-trainer.record_run(objective="qa")
 trainer.save_model()
 print(model.eval().ask(held_out.questions[0].text, model.compress(held_out.text), 128, INSTRUCTION))

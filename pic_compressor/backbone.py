@@ -50,6 +50,13 @@ def share_layers(model: PreTrainedModel, count: int | None = None) -> PreTrained
     return tree
 
 
+def hide_weights(tree: nn.Module) -> None:
+    """Keep the norms' shared weights in use, but out of `parameters()` and `state_dict()`."""
+    for module in tree.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.__dict__["weight"] = module._parameters.pop("weight")
+
+
 class Rotation:
     """Turns keys (..., length, head size) by their `positions` (..., length); negative positions turn them back."""
 

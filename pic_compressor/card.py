@@ -31,8 +31,10 @@ def make_card(template: Path, config: PicCompressorConfig, record: dict[str, Any
         base_model=[name for name in names if public_name(name) == name] or None,
         base_model_relation="adapter",
         datasets=sorted({stage["dataset_id"] for stage in stages if stage.get("dataset_id")}) or None,
-        tags=["pic", "context-compression"],
     )
+    for name, value in record.get("metadata", {}).items():
+        data[name] = value
+    data.tags = ["pic", "context-compression", *([data.tags] if isinstance(data.tags, str) else data.tags or [])]
     return ModelCard.from_template(
         data,
         template_path=str(template),
@@ -42,5 +44,5 @@ def make_card(template: Path, config: PicCompressorConfig, record: dict[str, Any
         stages=stages,
         changed=record.get("changed"),
         results={title: table(result) for title, result in record.get("results", {}).items()},
-        repo_id=repo_id or ".",
+        repo_id=repo_id,
     )

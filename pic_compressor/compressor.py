@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from .adapters import add_adapters
 from .attention import Pass
-from .backbone import Rotation, share_layers
+from .backbone import Rotation, hide_weights, share_layers
 from .carriers import Converter, KvWriter, SegmentBatch
 from .configuration_pic import PicCompressorConfig
 from .reader import Reader
@@ -40,6 +40,7 @@ class Compressor(nn.Module):
             self.writers = nn.ModuleList(KvWriter(*shape) for _ in range(layers))
         else:
             self.converter = Converter(hidden, decoder_hidden, corrects=config.form == "corrected")
+        hide_weights(self.model)
         add_adapters(self.model, config.lora_rank, config.lora_targets)
         self.memory_token = nn.Parameter(
             torch.randn(config.segment_size, hidden) * base.config.initializer_range

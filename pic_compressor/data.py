@@ -109,17 +109,19 @@ def _rows(source: str, split: str, columns: Sequence[str], text_column: str) -> 
         name, _, configuration = source.partition(":")
         yield from _checked(source, load_dataset(name, configuration or None, split=split), columns)
         return
-    files = [path]
-    if path.is_dir():
-        shown = [f for f in sorted(path.rglob("*")) if not any(p.startswith(".") for p in f.relative_to(path).parts)]
-        # Beside tables, a text file is their README.
-        files = [f for f in shown if f.is_file() and _suffix(f) in TABLE_SUFFIXES and f.suffix != ".json"]
-        files = files or [f for f in shown if f.is_file() and f.suffix.lower() in TEXT_SUFFIXES]
-        if not files:
-            raise ValueError(f"{source} holds no {', '.join(TEXT_SUFFIXES)}, JSON Lines, CSV or Parquet files.")
-    for file in files:
+    for file in _data_files(path) if path.is_dir() else [path]:
         table = _table(file) if _suffix(file) in TABLE_SUFFIXES else [{text_column: read_text(file)}]
         yield from _checked(str(file), table, columns)
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """Text files and tables, at any depth. Beside tables, a README is their description and not data."""
+    shown = [f for f in sorted(folder.rglob("*")) if not any(p.startswith(".") for p in f.relative_to(folder).parts)]
+    files = [f for f in shown if f.is_file() and (f.suffix.lower() in TEXT_SUFFIXES or _suffix(f) in TABLE_SUFFIXES)]
+    if not files:
+        raise ValueError(f"{folder} holds no {', '.join(TEXT_SUFFIXES + TABLE_SUFFIXES)} files.")
+    has_tables = any(_suffix(file) in TABLE_SUFFIXES for file in files)
+    return [file for file in files if not (has_tables and file.stem.lower() == "readme")]
 
 
 def _checked(name: str, table: Any, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:

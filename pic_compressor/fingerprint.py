@@ -32,7 +32,7 @@ def weights_state(model: PreTrainedModel) -> tuple[Any, ...]:
     """
     parameters = list(model.parameters())
     with torch.no_grad():
-        probe = torch.cat([p.view(-1)[:4] for p in parameters]).tolist()
+        probe = torch.cat([p.flatten()[:4] for p in parameters]).tolist()
     versions = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
     return probe, versions, adapter_settings(model)
 

@@ -13,7 +13,7 @@ from .blocks import Tokens
 from .memory import Memory
 from .reader import Part
 
-MAX_CHARACTERS = 20_000_000
+MAX_CHARACTERS = 5_000_000
 INSTRUCTION = "\nAnswer with a few words from the text."
 QUESTION_LEAD = "\nQuestion:"
 PLAIN_TEMPLATE = "{{ bos_token or eos_token }}{% for message in messages %}{{ message['content'] }}\n\n{% endfor %}"
@@ -79,6 +79,8 @@ class Layout:
         for message in messages:
             if not isinstance(message, Mapping) or "content" not in message or not str(message.get("role")).isalpha():
                 raise ValueError("Each message needs a one-word 'role' and a 'content'.")
+            if extra := message.keys() - {"role", "content"}:
+                raise ValueError(f"A message's {min(extra)!r} is not supported: only its role and content are read.")
         marked = [{"role": m["role"], "content": f"\ue000{i}\ue001"} for i, m in enumerate(messages)]
         pieces = self._render(marked, **template_options)
         if missing := set(range(len(messages))) - {int(index) for index in pieces[1::2]}:

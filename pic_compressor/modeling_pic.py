@@ -115,6 +115,8 @@ class PicCompressorModel(PicPreTrainedModel):
 
         The checkpoint's task prompt asks for a short span of the text. An `instruction` is read in its place.
         """
+        if isinstance(context, str) and not context.strip():
+            raise ValueError("The text is empty. To ask without a context, pass None.")
         return self.ask_many([[question]], [context], max_new_tokens, instruction)[0][0]
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,15 +13,15 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import SAFE_WEIGHTS_NAME, cached_file, logging
 
 from .adapters import match_ranks
 from .backbone import rotary_frequencies
 from .card import RECORD_NAME, TEMPLATE_NAME
 from .compressor import Compressor, depth
 from .configuration_pic import PicCompressorConfig
-from .fingerprint import fingerprint, weights_state
+from .fingerprint import fingerprint, same_decoder, weights_state
 from .layout import INSTRUCTION, Layout
 from .loading import (
     HUB_OPTIONS,
@@ -36,6 +37,8 @@ from .publishing import PublishingMixin
 from .reader import Reader
 
 REBUILD_START = "\nRepeat the text:"
+
+logger = logging.get_logger(__name__)
 
 
 class PicPreTrainedModel(PublishingMixin):
@@ -159,6 +162,15 @@ class PicPreTrainedModel(PublishingMixin):
     def _start_from(self, text: str) -> Tensor:
         return self.reader.embed(self.reader.tensor(self.layout.ids(text))).detach().float()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PEFT sets `peft_config` last. Finding our LoRA layers, it has left every weight of ours trainable, though it
+        # will save the user's adapter alone.
+        if name == "peft_config":
+            for path, parameter in self.named_parameters():
+                if value.keys().isdisjoint(path.split(".")):
+                    parameter.requires_grad_(False)
+        super().__setattr__(name, value)
+
     def _borrowed(self) -> list[nn.Module]:
         readers = {self.reader, self.compressor.reader}
         return [tree for reader in readers for tree in (reader.model, reader.layers)]
@@ -190,13 +202,6 @@ class PicPreTrainedModel(PublishingMixin):
         for tree in (self.compressor.model, self.reader.layers):
             tree._set_gradient_checkpointing(*args, **kwargs)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """Only what was trained or counted."""
-        state = super().state_dict(*args, **kwargs)
-        for name in [name for name in state if name.endswith("norm.weight")]:
-            del state[name]
-        return state
-
     @classmethod
     def from_pretrained(
         cls,
@@ -220,6 +225,11 @@ class PicPreTrainedModel(PublishingMixin):
         }
         if config is None:
             config, _ = PicCompressorConfig.from_pretrained(path, return_unused_kwargs=True, **where, **kwargs)
+        if config.model_type != PicCompressorConfig.model_type:
+            raise ValueError(f"{path} is a {config.model_type} model, not a PIC checkpoint. Train one over it.")
+        optional = partial(cached_file, path, _raise_exceptions_for_missing_entries=False, **where)
+        if tokenizer is None and optional("tokenizer.json"):
+            tokenizer = AutoTokenizer.from_pretrained(path, config=config, **where)
         try:
             weights = load_file(cached_file(path, SAFE_WEIGHTS_NAME, **where))
         except SafetensorError as error:
@@ -232,9 +242,12 @@ class PicPreTrainedModel(PublishingMixin):
             raise ValueError(
                 f"{path} was not trained for {model.decoder_name} with this config: {wrong[0][0]} differs."
             )
-        model.load_state_dict(weights, strict=False)
-        if record := cached_file(path, RECORD_NAME, _raise_exceptions_for_missing_entries=False, **where):
+        model.load_state_dict(weights)
+        if record := optional(RECORD_NAME):
             model.record = json.loads(Path(record).read_bytes())
+        trained_for = model.record.get("decoder")
+        if decoder is not None and trained_for and not same_decoder(trained_for, model.fingerprint):
+            logger.warning(f"{model.decoder_name} is not the decoder that {path} was trained for: evaluate it first.")
         if not model.card_template.exists():  # as remote code, which brings only Python files along
             model.card_template = Path(cached_file(path, TEMPLATE_NAME, **where))
         model.name_or_path = model.config.name_or_path = path

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import CommitInfo, HfApi, ModelCard
+from huggingface_hub import CommitInfo, HfApi
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -34,23 +34,28 @@ class PublishingMixin(PreTrainedModel):
         checksum = weights_checksum(self.state_dict())
         if self.record.get("weights", checksum) == checksum:
             return {**self.record, "weights": checksum}
-        return {"stages": self.record.get("stages", []), "changed": True, "weights": checksum}
+        return {**self.record, "results": {}, "changed": True, "weights": checksum}
 
     def record_stage(self, stage: dict[str, Any]) -> None:
-        self.record = {
-            "stages": [*self.record.get("stages", []), stage],
-            "weights": weights_checksum(self.state_dict()),
-        }
+        stages = [*self.record.get("stages", []), stage]
+        self.record = {**self.current_record(), "stages": stages, "changed": False, "decoder": self.fingerprint}
 
     def record_result(self, title: str, result: dict[str, Any]) -> None:
         record = self.current_record()
         self.record = {**record, "results": {**record.get("results", {}), title: result}}
 
+    def describe(self, **metadata: Any) -> None:
+        """Add fields such as `license`, `language` and `tags` to the card's header."""
+        given = {name: value for name, value in metadata.items() if value}
+        self.record = {**self.record, "metadata": {**self.record.get("metadata", {}), **given}}
+
     @torch.no_grad()
     def round_weights(self) -> None:
         """Round what was trained to float16. Tensors that 16 bits hold exactly are stored in 16 bits."""
+        changed = self.current_record().get("changed", False)
         for tensor in self.state_dict().values():
             tensor.copy_(tensor.half())
+        self.record = {**self.current_record(), "changed": changed}
 
     def save_card(self, folder: str | os.PathLike[str], repo_id: str | None = None) -> None:
         record, config = self.current_record(), self.public_config() if repo_id else self.config
@@ -127,14 +132,11 @@ class PublishingMixin(PreTrainedModel):
         """Upload a fresh copy of the checkpoint, so that nothing which lies in a folder beside it can go along."""
         self.config.base_hub_id = base_hub_id or self.config.base_hub_id
         self.config.decoder_hub_id = decoder_hub_id or self.config.decoder_hub_id
+        self.describe(tags=tags)
         config, api = self.public_config(), HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
         with tempfile.TemporaryDirectory() as folder:
             self._write(Path(folder), config, None, repo_id)
-            if tags:
-                card = ModelCard.load(Path(folder, "README.md"))
-                card.data.tags += tags
-                card.save(Path(folder, "README.md"))
             return self._upload_modified_files(
                 folder, repo_id, {}, commit_message, token, create_pr, revision, commit_description
             )

@@ -66,11 +66,11 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         model.set_prompt(load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer).prompt)
     if is_qa and options.prompt_steps and not model.config.prompt_length:
         say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
-        training.train_prompt(model, data, args, options.prompt_steps)
+        training.train_prompt(model, data, args, options.prompt_steps, description(options))
     if not (examples := EXAMPLES[options.objective](model, data, mix)):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
 
-    trainer = training.PicTrainer(model, args, train_dataset=examples)
+    trainer = training.PicTrainer(model, args, description(options), train_dataset=examples)
     announce(model, trainer, len(examples))
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
@@ -79,7 +79,6 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     model.eval()
     if options.half_weights:
         model.round_weights()
-    trainer.record_run(**description(options))
     model.save_pretrained(args.output_dir)
     if options.eval_size:
         ratio = model.config.ratio

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..blocks import segment_edges
 from ..data import Passage
+from ..layout import MAX_CHARACTERS
 from ..modeling_pic import IGNORE, PicCompressorModel
 from ..reader import PADDING, TRUNK
 
@@ -99,7 +100,7 @@ def qa_examples(
 def excerpts(model: PicCompressorModel, texts: Sequence[str], mix: Mix) -> Iterator[tuple[str, list[int], list[int]]]:
     """Runs of whole segments: each one's text, its ids, and as many following ids, plus one, as the text has."""
     rng = random.Random(mix.seed)
-    for text in texts:
+    for text in (t[at : at + MAX_CHARACTERS] for t in texts for at in range(0, len(t), MAX_CHARACTERS)):
         tokens = model.layout.tokenize(text)
         edges = segment_edges(tokens, model.config.segment_size)
         starts = [0, *tokens.starts[1:], len(text)]

@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
@@ -23,6 +24,7 @@ RARITY_CHARACTERS = 800  # counted as one document: about a paragraph
 MAX_RARITY_PASSAGES = 60_000
 PROMPT_RATE = 1e-2
 PROMPT_GROUP_SIZES = (1,) * 11 + (4,)
+PROMPT_FACTS = {"objective": "task prompt", "ratios": "plain text", "group_sizes": PROMPT_GROUP_SIZES}
 MEASURED_BATCHES = 3
 
 
@@ -35,7 +37,13 @@ def fit_rarity(model: PicCompressorModel, texts: Sequence[str]) -> None:
     model.compressor.rarity.copy_(count_rarity(passages, len(model.compressor.rarity)).half())
 
 
-def train_prompt(model: PicCompressorModel, passages: Sequence[Passage], args: TrainingArguments, steps: int) -> None:
+def train_prompt(
+    model: PicCompressorModel,
+    passages: Sequence[Passage],
+    args: TrainingArguments,
+    steps: int,
+    facts: dict[str, Any] | None = None,
+) -> None:
     """Train the task prompt on uncompressed text, then freeze it.
 
     Text and memory are then read through one prompt, and a comparison of the two measures compression alone.
@@ -47,7 +55,7 @@ def train_prompt(model: PicCompressorModel, passages: Sequence[Passage], args: T
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.requires_grad_(False).prompt.requires_grad_(True)
     examples = qa_examples(model, passages, Mix([AS_TEXT], PROMPT_GROUP_SIZES, args.seed))
-    trainer = PicTrainer(model, args, train_dataset=examples)
+    trainer = PicTrainer(model, args, {**(facts or {}), **PROMPT_FACTS}, train_dataset=examples)
     trainer.train(resume_from_checkpoint=last_whole_checkpoint(args.output_dir))
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     model.prompt.requires_grad_(False)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
@@ -42,7 +43,11 @@ def last_whole_checkpoint(folder: str) -> str | None:
 class PicTrainer(Trainer):
     """Trains a `PicCompressorModel`, or a PEFT model over one, on examples from `pic_compressor.training`."""
 
-    def __init__(self, model: Any, args: TrainingArguments | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, model: Any, args: TrainingArguments | None = None, facts: dict[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        """`facts`, such as `data` and `data_license`, go into the card beside the recipe."""
+        self.facts = facts or {}
         kwargs.setdefault("data_collator", PicCollator())
         super().__init__(model=model, args=args, **kwargs)
         if self.args.hub_strategy in ("checkpoint", "all_checkpoints"):
@@ -80,7 +85,9 @@ class PicTrainer(Trainer):
             resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
                 raise ValueError(f"{self.args.output_dir} holds no whole checkpoint to resume from.")
-        return super().train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+        output = super().train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+        self._record_run()
+        return output
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -91,8 +98,7 @@ class PicTrainer(Trainer):
         if self.args.should_save:
             self.model.save_pretrained(os.fspath(output_dir or self.args.output_dir), state_dict=state_dict)
 
-    def record_run(self, **facts: Any) -> None:
-        """Add this run to the model's card, with `facts` such as `data` and `data_license`."""
+    def _record_run(self) -> None:
         args = self.args
         losses = [entry["loss"] for entry in self.state.log_history if "loss" in entry]
         recipe = {
@@ -102,30 +108,41 @@ class PicTrainer(Trainer):
             "frozen_dtype": str(self.model.dtype).removeprefix("torch."),
             **({"last_loss": round(losses[-1], 3)} if losses else {}),
         }
-        self.model.record_stage({**facts, **recipe})
+        self.model.record_stage({**self.facts, **recipe})
 
-    def create_model_card(self, **facts: Any) -> None:
-        if self.args.should_save:
+    def _describe(self, fields: dict[str, Any]) -> None:
+        """Of the card fields that the stock Trainer takes, those that the run itself cannot supply."""
+        chosen = {name: fields.get(name) for name in ("language", "license", "tags")}
+        self.model.describe(**chosen, datasets=fields.get("dataset_tags"))
+
+    def create_model_card(self, **fields: Any) -> None:
+        self._describe(fields)
+        if self.args.should_save and not isinstance(self.model, PeftModel):
             self.model.save_card(self.args.output_dir)
 
     def push_to_hub(
         self,
         commit_message: str = "End of training",
+        blocking: bool = True,
         token: str | None = None,
         revision: str | None = None,
-        **kwargs: Any,
+        private: bool | None = None,
+        **fields: Any,
     ) -> Any:
-        """Upload the model's own files, and nothing else from the output folder."""
+        """Upload the model's own files, and nothing else from the output folder. It always waits for the upload."""
         if not self.is_world_process_zero():
             return None
-        kwargs.pop("blocking", None)
-        kwargs.setdefault("private", self.args.hub_private_repo)
+        if isinstance(self.model, PeftModel) and os.path.isdir(self.model.active_peft_config.base_model_name_or_path):
+            raise ValueError("This adapter is for a checkpoint in a local folder. Merge it, or train it over a Hub id.")
+        hub_ids = {name: fields.pop(name) for name in ("base_hub_id", "decoder_hub_id") if name in fields}
+        self._describe(fields)
         return self.model.push_to_hub(
             self.args.hub_model_id or Path(self.args.output_dir).absolute().name,
             commit_message=commit_message,
             token=token or self.args.hub_token,
             revision=revision or self.args.hub_revision,
-            **kwargs,
+            private=self.args.hub_private_repo if private is None else private,
+            **hub_ids,
         )
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:

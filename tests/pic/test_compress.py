@@ -154,8 +154,8 @@ def test_bad_input_is_named(model, text, options, message):
 
 
 def test_text_past_the_limit_is_refused(model):
-    with pytest.raises(ValueError, match="limit is 20,000,000"):
-        model.compress("a" * 20_000_001)
+    with pytest.raises(ValueError, match="limit is 5,000,000"):
+        model.compress("a" * 5_000_001)
 
 
 @pytest.mark.parametrize("vocabulary", [320, 290])

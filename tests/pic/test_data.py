@@ -61,6 +61,9 @@ def test_a_folder_gives_its_text_files(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content.encode())
     assert load_texts(str(tmp_path)) == ["One\nline", "Two"]
+    (tmp_path / "README.md").write_text("About the table")
+    (tmp_path / "more.csv").write_text("text\nThree\n")
+    assert load_texts(str(tmp_path)) == ["One\nline", "Two", "Three"]
 
 
 @pytest.mark.parametrize(

@@ -177,6 +177,10 @@ def test_a_prompt_past_the_window_says_what_ratio_fits(model):
 def test_bad_calls_are_named(model, memories):
     with pytest.raises(ValueError, match="question is empty"):
         model.ask(" ", memories[0])
+    with pytest.raises(ValueError, match="text is empty"):
+        model.ask("Who?", " ")
+    with pytest.raises(ValueError, match="'tool_calls' is not supported"):
+        model.prepare_inputs([{"role": "assistant", "content": "", "tool_calls": []}])
     with pytest.raises(ValueError, match="3 memories for 1 rows"):
         model.generate(torch.tensor([[9]]), memory=memories)
     with pytest.raises(ValueError, match="prompt is empty"):

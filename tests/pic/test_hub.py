@@ -22,7 +22,7 @@ except ValueError as error:
     print(error)
 model.push_to_hub("user/direct", base_hub_id="user/base", tags=["mine"])
 args = TrainingArguments("notes", use_cpu=True, hub_model_id="user/trainer", hub_token="hf_secret_for_tests")
-PicTrainer(model, args).push_to_hub()
+PicTrainer(model, args).push_to_hub(license="mit", model_name="stock field")
 
 flags = "--data notes --segment_size 24 --max_steps 2 --save_steps 1 --eval_size 12 --push_to_hub --data_license CC0"
 command = ["train", *flags.split(), "--base", base, "--output_dir", "run", "--hub_model_id", "user/command"]
@@ -64,6 +64,7 @@ def test_push_then_load_without_the_package(hub, python, bare_python, base, chec
         assert b"embed_tokens" not in files["model.safetensors"] and b"proj.weight" not in files["model.safetensors"]
         for private in ("hf_secret", "Confidential", str(tmp_path.parent), str(Path(base).parent)):
             assert not [name for name, data in files.items() if private.encode() in data]
+    assert ModelCard(hub.files("user/trainer")["README.md"].decode()).data.license == "mit"
     card = ModelCard(hub.files("user/command")["README.md"].decode())
     assert card.data.base_model == ["user/base"]
     assert all(fact in card.text for fact in ("CC0", "| steps | 2 |", "Truncated to the same budget", "## Limits"))

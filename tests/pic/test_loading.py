@@ -26,6 +26,12 @@ def test_a_checkpoint_holds_only_what_was_trained_and_comes_back_whole(model, tm
     assert not any(parameter.requires_grad for parameter in again.decoder.parameters())
 
 
+def test_a_users_own_tokenizer_is_saved_with_the_checkpoint(base, tmp_path):
+    model = PicCompressorModel(PicCompressorConfig(base_model=base), tokenizer=tiny.make_tokenizer(290))
+    model.save_pretrained(tmp_path)
+    assert AutoModel.from_pretrained(tmp_path).fingerprint == model.fingerprint != tiny.make_model(base).fingerprint
+
+
 def test_a_users_decoder_is_reused_once_and_left_bit_for_bit(base, checkpoint):
     decoder, ids = AutoModelForCausalLM.from_pretrained(base), torch.arange(5, 40)[None]
     with torch.no_grad():
@@ -88,6 +94,8 @@ def test_offloading_a_wrong_decoder_and_damaged_weights_are_refused(base, checkp
         AutoModel.from_pretrained(checkpoint, device_map={"model": "cpu", "lm_head": "disk"})
     with pytest.raises(ValueError, match="was not trained for"):
         AutoModel.from_pretrained(checkpoint, decoder=tiny.make_decoder(hidden_size=64), tokenizer=tokenizer)
+    with pytest.raises(ValueError, match="qwen2 model, not a PIC checkpoint"):
+        PicCompressorModel.from_pretrained(base)
     shutil.copytree(checkpoint, tmp_path / "copy")
     Path(tmp_path, "copy", "model.safetensors").write_bytes(b"torn")
     with pytest.raises(ValueError, match="damaged"):

@@ -164,6 +164,7 @@ def test_a_peft_adapter_trains_saves_reloads_and_merges(checkpoint, targets, tas
     start, fingerprint = slots(model), model.fingerprint
     adapted = get_peft_model(model, LoraConfig(r=2, lora_alpha=6, target_modules=targets, task_type=task))
     assert torch.equal(slots(adapted), start)
+    assert all(p.requires_grad == (".default." in name) for name, p in adapted.named_parameters())
     rows = examples(model, "qa")
     Trainer(adapted, arguments(tmp_path, learning_rate=1e-2), train_dataset=rows, data_collator=PicCollator()).train()
     tuned = slots(adapted.eval())
@@ -188,6 +189,7 @@ def test_add_adapter_saves_and_reloads(checkpoint, tmp_path):
     model = AutoModel.from_pretrained(checkpoint)
     start = model.compress(TEXTS[0]).slots
     model.add_adapter(LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    assert all(p.requires_grad == (".default." in name) for name, p in model.named_parameters())
     model.save_pretrained(tmp_path)
     assert not torch.allclose(model.compress(TEXTS[0]).slots, start, atol=1e-2)
     assert_close(
