@@ -12,53 +12,49 @@ OWN = "pic"
 PROJECTIONS = {"self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
 
 
-class Borrowed(nn.Linear):
-    """Calls a projection of the base, with any adapters it has, without making it a submodule.
+class OwnAdapter(nn.Linear):
+    """A projection of the base under the checkpoint's own PEFT LoRA layer. Only the two factors are submodules.
 
-    So its weights are in no checkpoint of ours, and PEFT, walking our modules, cannot reach it.
+    So the base's weights are in no checkpoint of ours, and a user's PEFT calls cannot switch this adapter off.
     """
 
-    def __init__(self, projection: nn.Linear) -> None:
+    def __init__(self, projection: nn.Linear, rank: int) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = projection.in_features, projection.out_features
-        self.__dict__.update(projection=projection, weight=projection.weight, bias=projection.bias)
+        self.__dict__.update(projection=projection, layer=projection, weight=projection.weight, bias=projection.bias)
+        self.factors = nn.ModuleList()
+        if rank:
+            self.set_rank(rank)
+
+    def set_rank(self, rank: int) -> None:
+        """Start afresh, as a zero of this rank. The factors are float32 whatever the base is."""
+        layer = lora.Linear(self.__dict__["projection"], OWN, LoraConfig(), r=rank, lora_alpha=rank)
+        self.factors = nn.ModuleList([layer.lora_A[OWN], layer.lora_B[OWN]]).float()
+        self.__dict__["layer"] = layer
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.__dict__["projection"](input)
+        return self.__dict__["layer"](input)
 
 
 class CompressorLinear(lora.Linear):
-    """A PEFT layer whose own adapter is always on. A user's adapter joins it, and merges into it.
+    """Where a user's adapters go: an empty PEFT layer, which merges them into the checkpoint's own adapter.
 
     PEFT's usual merge adds to the base weight, which here is the decoder's. Two low-rank terms are also one term of
     their summed rank, so that is how these merge.
     """
 
     def __init__(self, projection: nn.Linear, rank: int) -> None:
-        super().__init__(Borrowed(projection), OWN, LoraConfig(), r=1, lora_alpha=1)
-        self.set_rank(rank)
+        super().__init__(OwnAdapter(projection, rank), OWN, LoraConfig(), r=1, lora_alpha=1)
+        self._clear()
 
-    def set_rank(self, rank: int) -> None:
-        """Start the own adapter afresh, as a zero of this rank. It is float32 whatever the base is."""
-        place: dict[str, Any] = {"bias": False, "device": self.weight.device, "dtype": torch.float32}
-        self.r[OWN] = self.lora_alpha[OWN] = rank
-        if rank:
-            self.lora_A[OWN] = nn.Linear(self.in_features, rank, **place)
-            self.lora_B[OWN] = nn.Linear(rank, self.out_features, **place)
-            nn.init.zeros_(self.lora_B[OWN].weight)
-        elif OWN in self.lora_A:
-            del self.lora_A[OWN], self.lora_B[OWN]
-
-    @property
-    def active_adapters(self) -> list[str]:
-        return [name for name in super().active_adapters if name != OWN]
+    def _clear(self) -> None:
+        self.set_adapter([])
+        self.enable_adapters(True)
+        for name in list(self.lora_A):
+            self.delete_adapter(name)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result = super().forward(x, *args, **kwargs) if self.active_adapters else self.base_layer(x)
-        if not self.r[OWN]:
-            return result
-        down, up = self.lora_A[OWN], self.lora_B[OWN]
-        return result + up(down(x.to(down.weight.dtype))).to(result.dtype)
+        return super().forward(x, *args, **kwargs) if self.r else self.base_layer(x)
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **kwargs: Any) -> None:
         if self.resolve_lora_variant(config=config) or config.lora_bias:
@@ -77,17 +73,16 @@ class CompressorLinear(lora.Linear):
     def unload_and_optionally_merge_module(
         self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
     ) -> "CompressorLinear":
-        names = [name for name in (OWN, *(adapter_names or self.active_adapters)) if name in self.lora_A]
+        own = self.base_layer
+        names = [name for name in adapter_names or self.active_adapters if name in self.lora_A]
         if merge and names:
-            down = torch.cat([self.lora_A[name].weight.float() for name in names])
-            up = torch.cat([self.lora_B[name].weight.float() * self.scaling[name] for name in names], dim=1)
-            self.set_rank(len(down))
-            self.lora_A[OWN].weight.copy_(down)
-            self.lora_B[OWN].weight.copy_(up)
-        self._active_adapter: list[str] = []
-        self._disable_adapters = False
-        for name in set(self.lora_A) - {OWN}:
-            self.delete_adapter(name)
+            terms = [(self.lora_A[name].weight, self.lora_B[name].weight * self.scaling[name]) for name in names]
+            terms += [tuple(factor.weight for factor in own.factors)] if own.factors else []
+            down, up = torch.cat([down.float() for down, _ in terms]), torch.cat([up.float() for _, up in terms], dim=1)
+            own.set_rank(len(down))
+            own.factors[0].weight.copy_(down)
+            own.factors[1].weight.copy_(up)
+        self._clear()
         return self
 
 
@@ -105,5 +100,5 @@ def add_adapters(tree: Any, rank: int, targets: Sequence[str]) -> None:
 def match_ranks(model: nn.Module, weights: dict[str, Tensor]) -> None:
     """Give each adapter the rank that it has in `weights`, where merging has raised it."""
     for name, module in model.named_modules():
-        if isinstance(module, CompressorLinear) and (down := weights.get(f"{name}.lora_A.{OWN}.weight")) is not None:
+        if isinstance(module, OwnAdapter) and (down := weights.get(f"{name}.factors.0.weight")) is not None:
             module.set_rank(len(down))

@@ -85,7 +85,7 @@ class PublishingMixin(PreTrainedModel):
             self.push_to_hub(kwargs.pop("repo_id", folder.name), **kwargs)
 
     def _write(self, folder: Path, config: PicCompressorConfig, state_dict: Any, repo_id: str | None) -> None:
-        if any(".lora_" in name and ".pic." not in name for name in self.state_dict()):
+        if any(".lora_" in name for name in self.state_dict()):
             raise ValueError("This model has a PEFT adapter. Save the PeftModel, or call merge_and_unload() first.")
         weights = {name: tensor.detach().cpu() for name, tensor in (state_dict or self.state_dict()).items()}
         stored = {name: (t.half() if torch.equal(t.half().to(t), t) else t).contiguous() for name, t in weights.items()}

@@ -63,7 +63,9 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     if not checkpoint and not options.init_from:
         training.fit_rarity(model, ([passage.text for passage in data] if is_qa else data) + wider_text)
     if not checkpoint and options.prompt_from:
-        model.set_prompt(load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer).prompt)
+        training.copy_prompt(
+            model, load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer)
+        )
     if is_qa and options.prompt_steps and not model.config.prompt_length:
         say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
         training.train_prompt(model, data, args, options.prompt_steps, description(options))

@@ -1,13 +1,14 @@
 """Training a compressor: examples for each objective, and the trainer."""
 
 from .examples import Mix, PicCollator, distillation_examples, pretraining_examples, qa_examples
-from .preparation import estimate, fit_rarity, train_prompt
+from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
 from .trainer import PicTrainer
 
 __all__ = [
     "Mix",
     "PicCollator",
     "PicTrainer",
+    "copy_prompt",
     "distillation_examples",
     "estimate",
     "fit_rarity",

@@ -63,6 +63,16 @@ def train_prompt(
         parameter.requires_grad_(True)
 
 
+def copy_prompt(model: PicCompressorModel, source: PicCompressorModel) -> None:
+    """Take another checkpoint's task prompt, with the record of its training."""
+    if not source.config.prompt_length:
+        raise ValueError(f"{source.name_or_path} has no task prompt.")
+    model.set_prompt(source.prompt)
+    for stage in source.record.get("stages", []):
+        if stage.get("objective") == PROMPT_FACTS["objective"]:
+            model.record_stage(stage)
+
+
 @dataclass
 class Estimate:
     steps: int

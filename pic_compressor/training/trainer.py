@@ -26,7 +26,7 @@ RECORDED_ARGUMENTS = ("learning_rate", "warmup_steps", "weight_decay", "max_grad
 
 
 def rate_factor(name: str) -> int:
-    return 1 if "lora_" in name else RATE_FACTORS.get(name.rpartition(".")[2], HEAD_FACTOR)
+    return 1 if ".lora_" in name or ".factors." in name else RATE_FACTORS.get(name.rpartition(".")[2], HEAD_FACTOR)
 
 
 def last_whole_checkpoint(folder: str) -> str | None:

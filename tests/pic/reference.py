@@ -46,8 +46,8 @@ def segment_slots(model, segment):
 
     is_memory = (torch.arange(sink + length + len(blocks)) >= sink + length)[:, None]
     for name, ours in compressor.model.named_modules():
-        if isinstance(ours, CompressorLinear) and "pic" in ours.lora_A:
-            delta = ours.lora_B["pic"].weight @ ours.lora_A["pic"].weight
+        if isinstance(ours, CompressorLinear) and (factors := ours.base_layer.factors):
+            delta = factors[1].weight @ factors[0].weight
             stock.get_submodule(name).register_forward_hook(lambda _, x, y, d=delta: y + is_memory * (x[0] @ d.T))
     inputs = []
     for layer in stock.layers:

@@ -175,7 +175,7 @@ def test_a_peft_adapter_trains_saves_reloads_and_merges(checkpoint, targets, tas
 
     adapted.save_pretrained(tmp_path / "adapter")
     saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
-    assert all("lora_" in name and ".pic." not in name and 2 in tensor.shape for name, tensor in saved.items())
+    assert all("lora_" in name and 2 in tensor.shape for name, tensor in saved.items())
     reloaded = PeftModel.from_pretrained(AutoModel.from_pretrained(checkpoint), tmp_path / "adapter")
     assert torch.equal(slots(reloaded), tuned)
     merged = reloaded.merge_and_unload()
