@@ -23,9 +23,8 @@ texts = read_documents(options.data)
 tokenizer = train_tokenizer(texts)
 stream, gate_documents, test_documents = hold_out(encode(tokenizer, texts), share=0.03)
 
-config = BrillmCsConfig(
-    vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_token_id, eos_token_id=tokenizer.eos_token_id
-)
+config = BrillmCsConfig(vocab_size=len(tokenizer), memory="hybrid")
+config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
 model = BrillmCsForCausalLM.from_corpus(config, stream)
 args = BrillmCsTrainingArguments(options.output, max_steps=options.steps, save_strategy="no")
 trainer = BrillmCsTrainer(model, args, train_dataset=Windows(stream, length=32), processing_class=tokenizer)

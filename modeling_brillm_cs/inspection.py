@@ -71,6 +71,8 @@ def draw_path(steps: list[Step], file: str | Path) -> None:
     """Save the picture. An SVG keeps its text as text, so the viewer's own fonts draw any script."""
     installed = set(font_manager.get_font_names())
     fonts = ["DejaVu Sans", *(font for font in CHINESE_FONTS if font in installed), "sans-serif"]
+    gap = max(edge.energy for step in steps for edge in (step.taken, *step.rivals)) / 22
+    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 0.3}
     with rc_context({"svg.fonttype": "none", "font.family": fonts, "text.parse_math": False}):
         starts = range(0, len(steps), STEPS_PER_PANEL)
         figure = Figure((11, 0.6 + 3.8 * len(starts)), layout="constrained")
@@ -84,10 +86,11 @@ def draw_path(steps: list[Step], file: str | Path) -> None:
                         axes.plot(*line, style, color=colour, linewidth=1.8 if edge is step.taken else 0.6, zorder=1)
                     axes.scatter(x, edge.energy, 12 + 260 * edge.probability, colour, alpha=0.8, linewidths=0)
                 # Labels keep their order, and are nudged apart where energies are close.
-                floor, gap = -1.0, max(e.energy for s in steps for e in (s.taken, *s.rivals)) / 24
+                floor = -gap
                 for edge in sorted((*step.rivals, step.taken), key=lambda edge: edge.energy):
                     floor = max(edge.energy, floor + gap)
-                    axes.text(x + 0.14, floor, edge.target, color=TAKEN if edge is step.taken else RIVAL, va="center")
+                    colour = TAKEN if edge is step.taken else RIVAL
+                    axes.text(x + 0.18, floor, edge.target, color=colour, va="center", bbox=backing)
             axes.set_xticks(range(len(panel)), [f"{step.source}→{step.taken.target}" for step in panel], fontsize=9)
             axes.set(ylabel="energy ‖E‖", xlim=(-0.4, min(len(steps), STEPS_PER_PANEL) - 0.3))
             axes.margins(y=0.12)

@@ -70,6 +70,10 @@ class DecayingMemory(Memory):
         decays, size = torch.tensor(self.config.sketch_decays), len(self.decay)
         init.copy_(self.decay, decays[torch.arange(size) * len(decays) // max(size, 1)])
 
+    def row_gains(self) -> Tensor:
+        """A slow row sums many energies, so its input is scaled down to keep all rows of about one size."""
+        return (1 - self.decay**2).clamp(min=0.05)
+
     def project(self, energy: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -89,9 +93,7 @@ class SketchMemory(DecayingMemory):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         signs = (hadamard if self.config.sketch_matrix == "hadamard" else rademacher)(*self.matrix.shape)
-        # A slow row sums many energies, so it is scaled down to keep all rows of about one size.
-        gain = (1 - self.decay**2).clamp(min=0.05)[:, None]
-        init.copy_(self.matrix, signs * gain / self.config.hidden_size**0.5)
+        init.copy_(self.matrix, signs * self.row_gains()[:, None] / self.config.hidden_size**0.5)
 
     def project(self, energy: Tensor) -> Tensor:
         return nn.functional.linear(energy, self.matrix)
@@ -109,8 +111,11 @@ class HybridMemory(SketchMemory):
 class LearnedMemory(DecayingMemory):
     """Φ = up · down is trained and of low rank. It starts as rows of a Hadamard matrix."""
 
+    gain: Tensor  # Kept apart from Φ, so that the penalty does not undo it.
+
     def __init__(self, config: BrillmCsConfig) -> None:
         super().__init__(config)
+        self.register_buffer("gain", torch.empty(config.memory_size))
         rank = min(config.sketch_rank, config.hidden_size, config.memory_size)
         self.down = nn.Parameter(torch.empty(rank, config.hidden_size))
         self.up = nn.Parameter(torch.empty(config.memory_size, rank))
@@ -118,11 +123,12 @@ class LearnedMemory(DecayingMemory):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         size, rank = self.up.shape
+        init.copy_(self.gain, self.row_gains() * (size / rank) ** 0.5)
         init.copy_(self.down, hadamard(*self.down.shape) / self.config.hidden_size**0.5)
         init.copy_(self.up, torch.eye(rank)[torch.arange(size) % rank] * (rank / size) ** 0.5)
 
     def project(self, energy: Tensor) -> Tensor:
-        return energy @ self.down.T @ self.up.T
+        return energy @ self.down.T @ self.up.T * self.gain
 
     def orthogonality(self) -> Tensor:
         matrix = self.up @ self.down

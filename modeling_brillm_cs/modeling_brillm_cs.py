@@ -84,6 +84,8 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         """
         if kwargs.get("inputs_embeds") is not None:
             raise ValueError("BriLLM-CS follows edges between tokens, so it takes input_ids and not inputs_embeds.")
+        if kwargs.get("past_key_values") is not None:
+            raise ValueError("Pass the state as cache, not as past_key_values.")
         if input_ids is None or input_ids.ndim != 2:
             raise ValueError("input_ids must have the shape (batch, length).")
         tokens, mask = self._checked(input_ids, attention_mask, cache)
@@ -154,7 +156,9 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
     ) -> dict[str, Any]:
         """The stock method, without the masks and positions that would take a tenth of a token's time."""
         new = input_ids if next_sequence_length is None else input_ids[:, -next_sequence_length:]
-        inputs = {name: kwargs[name] for name in ("cache", "use_cache", "logits_to_keep") if name in kwargs}
+        inputs: dict[str, Any] = {
+            name: kwargs[name] for name in ("cache", "use_cache", "logits_to_keep") if name in kwargs
+        }
         device, mask = self.network.shared_bias.device, kwargs.get("attention_mask")
         if mask is not None:
             inputs["attention_mask"] = mask[:, -new.shape[1] :].to(device)

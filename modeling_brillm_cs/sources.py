@@ -80,7 +80,12 @@ def _read(file: Path, column: str) -> Iterator[str]:
                 # Cells stay as typed: "007" is not a number, and "NA" is not missing.
                 separator = max(",\t;", key=start.count)
                 as_typed = dict.fromkeys(range(start.count(separator) + 1), str)
-                options |= {"sep": separator, "converters": as_typed, "keep_default_na": False}
+                options |= {
+                    "sep": separator,
+                    "converters": as_typed,
+                    "keep_default_na": False,
+                    "skipinitialspace": True,
+                }
             yield from _column(_table(file, kind, options), column, str(file))
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error

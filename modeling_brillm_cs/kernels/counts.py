@@ -91,16 +91,16 @@ def describe(counts: ndarray, frequencies: ndarray, features: ndarray, totals: n
     for n in range(len(counts)):
         features[n, experts] = np.log1p(frequencies[n]) / 4
         for expert in range(experts):
-            row, total, squares, peak = counts[n, expert], np.float32(0), np.float32(0), np.int32(0)
+            row, total, squares, peak = counts[n, expert], np.float32(0), np.float32(0), 0
             for token in range(len(row)):
                 total += row[token]
                 squares += row[token] * row[token]
-                peak = max(peak, np.int32(row[token]))  # Unlike a maximum of floats, this one is vectorised.
+                peak = max(peak, int(row[token]))  # Unlike a maximum of floats, this one is vectorised.
             totals[n, expert] = total
             features[n, expert] = np.log1p(total) / 4
             features[n, experts + 1 + expert] = total > 0
-            features[n, 2 * experts + 1 + expert] = peak / max(total, 1)
-            features[n, 3 * experts + 1 + expert] = np.sqrt(squares) / max(total, 1)
+            features[n, 2 * experts + 1 + expert] = peak / (total or 1)
+            features[n, 3 * experts + 1 + expert] = np.sqrt(squares) / (total or 1)
 
 
 @kernel

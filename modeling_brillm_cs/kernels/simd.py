@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 FLAGS = ("contract", "reassoc", "nsz", "arcp")
-kernel = njit(cache=True, fastmath=set(FLAGS), error_model="numpy", nogil=True)
+# Numba calls these with other arguments than their definitions show, so their annotations must not be checked.
+intrinsic: Callable[[Callable], Any] = extending.intrinsic
+kernel: Callable[[Callable], Any] = njit(cache=True, fastmath=set(FLAGS), error_model="numpy", nogil=True)
 
 
 class Vector(types.Type):

@@ -34,7 +34,7 @@ def hold_out(documents: Sequence[Tensor], share: float) -> tuple[Tensor, list[Te
     order = torch.randperm(len(documents), generator=torch.Generator().manual_seed(0))
     stream = torch.cat([documents[index] for index in order.tolist()])
     half = min(round(len(stream) * share), MAX_HELD_OUT) // 2
-    if half < 2 or 2 * half >= len(stream):
+    if half < 3 or 2 * half >= len(stream):
         raise ValueError(
             f"The corpus has {len(stream):,} tokens, too few to hold out a share of {share:g} and train on the rest."
         )

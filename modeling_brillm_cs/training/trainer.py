@@ -2,7 +2,9 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +86,7 @@ class BrillmCsTrainer(Trainer):
     """
 
     loss_is_scaled_for_ga = True
+    optimizer: torch.optim.Optimizer | None
 
     def __init__(self, model: BrillmCsForCausalLM, args: BrillmCsTrainingArguments, **kwargs: Any) -> None:
         if not hasattr(type(model), "from_corpus"):
@@ -119,12 +122,18 @@ class BrillmCsTrainer(Trainer):
             )
         return self.optimizer
 
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        """Several processes fill up an epoch's last batch with repeats. They go unscored, as one process has none."""
+        batches, loader = list(islice(epoch_iterator, num_batches)), self.accelerator.gradient_state
+        if any("labels" not in batch for batch in batches):
+            raise ValueError("The batch has no labels. They are the input_ids, with -100 where nothing is learned.")
+        if batches and loader.end_of_dataloader and loader.remainder > 0:
+            real = loader.remainder - self.args.process_index * self.args.train_batch_size
+            batches[-1]["labels"][max(real, 0) :] = -100
+        return batches, self._get_num_items_in_batch(batches, device)
+
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
         inputs, network = self._prepare_inputs(inputs), self.model.network
-        if "labels" not in inputs:
-            raise ValueError(
-                "The batch has no labels. They are the input_ids, with -100 where nothing is to be learned."
-            )
         mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
         tokens, labels = inputs["input_ids"] * mask, inputs["labels"]
         check_ids(tokens, network.config.vocab_size)

@@ -80,7 +80,7 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
             "license": job.data_license,
             "language": job.language,
             "tokens": len(stream),
-            "sha256": hashlib.sha256(stream.numpy()).hexdigest()[:16],
+            "sha256": hashlib.sha256(stream.numpy().data).hexdigest()[:16],
         },
         "recipe": {**recipe, "sequence_length": job.sequence_length, "held_out": job.held_out},
         "license": job.model_license,

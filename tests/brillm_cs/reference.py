@@ -29,7 +29,9 @@ def remember(memory, config, history):
         k = config.recent_steps
         recent = ([torch.zeros(config.hidden_size)] * k + history)[-k:]
         return torch.cat([*reversed(recent), sketch(memory.matrix, history[:-k])])
-    return sketch(memory.up @ memory.down if config.memory == "learned" else memory.matrix, history)
+    if config.memory == "learned":
+        return memory.gain * sketch(memory.up @ memory.down, history)
+    return sketch(memory.matrix, history)
 
 
 def edge(model, u, v):

@@ -1,5 +1,6 @@
 """Two processes, and a run that is killed."""
 
+import json
 import os
 import signal
 import socket
@@ -40,14 +41,17 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_two_processes_equal_one_with_twice_the_batch(launcher, corpus, tmp_path):
+@pytest.mark.parametrize("launcher, batch", [("torchrun", 200), ("accelerate", 250)])
+def test_two_processes_equal_one_with_twice_the_batch(launcher, batch, corpus, tmp_path):
+    """The run passes an epoch's last, short batch: the second process gets part of it at 200, and none at 250."""
     flags = ["train", f"--data={corpus}", "--max_steps=6", "--adam_epsilon=1e-4", "--no_heavy_hitters", *QUICK]
-    main([*flags, f"--output_dir={tmp_path}/one"])
+    main([*flags, f"--output_dir={tmp_path}/one", f"--per_device_train_batch_size={2 * batch}"])
+    tokens = json.loads((tmp_path / "one" / "config.json").read_text())["run"]["data"]["tokens"]
+    assert (tokens // 8 % (2 * batch) > batch) == (launcher == "torchrun")
     with socket.create_server(("127.0.0.1", 0)) as free:
         launch = LAUNCHERS[launcher].format(port=free.getsockname()[1]).split()
     command = [sys.executable, "-m", *launch, "-m", "modeling_brillm_cs.cli", *flags]
-    command += [f"--output_dir={tmp_path}/two", "--per_device_train_batch_size=16"]
+    command += [f"--output_dir={tmp_path}/two", f"--per_device_train_batch_size={batch}"]
     done = subprocess.run(
         command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True, timeout=600
     )

@@ -17,6 +17,7 @@ FILES = {
     "a[1].jsonl": LINES.encode(),
     "a.json": json.dumps([{"body": text} for text in TEXTS], indent=1).encode(),
     "a.csv": CSV.encode(),
+    "typed.csv": CSV.replace("id,", "id, ").replace("1,", "1, ").encode(),
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.csv": 'id;body\n1;"北京, a city.\nIts second line."\n2;007\n3;NA\n;\n'.encode(),
 }

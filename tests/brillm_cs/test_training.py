@@ -78,6 +78,23 @@ def test_kernels_and_plain_pytorch_train_alike(width, monkeypatch, tmp_path):
     assert_close(*weights, atol=2e-4, rtol=1e-3)
 
 
+def test_a_batch_with_nothing_to_score_has_no_gradient(backend):
+    model, tokens = tiny_model(), random_tokens(2, 5)
+    sampler = RivalSampler(*model.network.graph.tables(), 8, True)
+    measures, rows = backpropagate(model.network, sampler, tokens, tokens >= 0, tokens * 0 - 100, dropout=0.1, seed=0)
+    assert measures["loss"] == 0 and not RowGradients.join(rows).gradients.any()
+    assert not any(parameter.grad.any() for parameter in model.network.parameters() if parameter.grad is not None)
+
+
+@pytest.mark.parametrize("memory", MEMORY_NAMES)
+def test_the_loss_holds_under_autocast(memory):
+    model, tokens = tiny_model(memory=memory).train(), random_tokens(2, 9)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    assert_close(loss, model(tokens, labels=tokens).loss, atol=0.05, rtol=0)
+
+
 def test_adagrad_changes_only_the_rows_that_were_touched(backend):
     table, squares = torch.randn(9, 9, 8), torch.full((9,), 3.0)
     factors = RowGradients(torch.tensor([4, 1, 4]), torch.tensor([0, 1, 1]), torch.randn(3, 8), torch.randn(2, 8))
