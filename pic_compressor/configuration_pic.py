@@ -31,6 +31,7 @@ class PicCompressorConfig(PreTrainedConfig):
         lora_rank, lora_targets: the compressor's adapter. Alpha equals the rank.
         correction_rank: the rank of the key and value corrections.
         prompt_length: the number of embeddings in the task prompt; 0 where none has been trained.
+        lead_length: how many of them, at its end, follow the question and lead into the answer.
     """
 
     model_type = "pic_compressor"
@@ -52,6 +53,7 @@ class PicCompressorConfig(PreTrainedConfig):
     lora_targets: tuple[str, ...] | list[str] = ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj")
     correction_rank: int = 16
     prompt_length: int = 0
+    lead_length: int = 0
     format_version: int = CHECKPOINT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:

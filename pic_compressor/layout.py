@@ -16,6 +16,7 @@ from .reader import Part
 MAX_CHARACTERS = 5_000_000
 INSTRUCTION = "\nAnswer with a few words from the text."
 QUESTION_LEAD = "\nQuestion:"
+ANSWER_LEAD = "Short answer:"
 PLAIN_TEMPLATE = "{{ bos_token or eos_token }}{% for message in messages %}{{ message['content'] }}\n\n{% endfor %}"
 PLACEHOLDER = re.compile(r"\ue000(\d+)\ue001")
 

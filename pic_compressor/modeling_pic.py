@@ -132,8 +132,7 @@ class PicCompressorModel(PicPreTrainedModel):
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         if not all(asked and not isinstance(asked, str) for asked in questions):
             raise ValueError("Each context needs a list of at least one question.")
-        stem = self.question_stem(instruction)
-        trees = [Tree(stem, [self.layout.question(question) for question in asked]) for asked in questions]
+        trees = [self.question_tree(asked, instruction) for asked in questions]
         rows = [[self.layout.sink, *self._context_parts(context)] for context in contexts]
         self._check_trees(rows, trees, max_new_tokens)
         sizes = [sum(map(len, [*row, *tree.branches])) for row, tree in zip(rows, trees, strict=True)]
@@ -144,13 +143,14 @@ class PicCompressorModel(PicPreTrainedModel):
         texts = (self.layout.text(answer).strip() for answer in answers)
         return [[next(texts) for _ in asked] for asked in questions]
 
-    def question_stem(self, instruction: str | None = None) -> list[int]:
-        """What stands between a context and its questions."""
+    def question_tree(self, questions: Sequence[str], instruction: str | None = None) -> Tree:
+        """What follows a context: the prompt, then each question up to where its answer starts."""
+        prompt, lead = self.layout.ids(INSTRUCTION if instruction is None else "\n" + instruction), []
         if instruction is None and self.config.prompt_length:
-            prompt = [self.rebuild_id + 1 + i for i in range(self.config.prompt_length)]
-        else:
-            prompt = self.layout.ids(INSTRUCTION if instruction is None else "\n" + instruction)
-        return prompt + self.layout.ids(QUESTION_LEAD)
+            learned = [self.rebuild_id + 1 + i for i in range(self.config.prompt_length)]
+            split = len(learned) - self.config.lead_length
+            prompt, lead = learned[:split], learned[split:]
+        return Tree(prompt + self.layout.ids(QUESTION_LEAD), [self.layout.question(q) + lead for q in questions])
 
     def _context_parts(self, context: Context) -> list[Part]:
         items = [] if context is None else context if isinstance(context, list | tuple) else [context]

@@ -22,7 +22,7 @@ from .card import RECORD_NAME, TEMPLATE_NAME
 from .compressor import Compressor, depth
 from .configuration_pic import PicCompressorConfig
 from .fingerprint import fingerprint, same_decoder, weights_state
-from .layout import INSTRUCTION, Layout
+from .layout import ANSWER_LEAD, INSTRUCTION, Layout
 from .loading import (
     HUB_OPTIONS,
     MODEL_OPTIONS,
@@ -153,11 +153,17 @@ class PicPreTrainedModel(PublishingMixin):
         learned = torch.cat([rebuild, self.prompt]).to(words)[(tokens - self.rebuild_id).clamp(min=0)]
         return torch.where(tokens[:, None] < self.rebuild_id, words, learned)
 
-    def set_prompt(self, prompt: Tensor | None = None) -> None:
-        """Give the model a task prompt: these embeddings, or those of the written instruction, to be trained."""
-        prompt = self._start_from(INSTRUCTION) if prompt is None else prompt
+    def set_prompt(self, prompt: Tensor, lead_length: int) -> None:
+        """Give the model a task prompt, whose last `lead_length` embeddings lead into the answer."""
         self.prompt = nn.Parameter(prompt.detach().to(self.device, torch.float32, copy=True), requires_grad=False)
-        self.config.prompt_length = len(prompt)
+        self.config.prompt_length, self.config.lead_length = len(prompt), lead_length
+
+    def start_prompt(self, lead: str = ANSWER_LEAD) -> None:
+        """Add the parts that the task prompt lacks, as the embeddings of written words, to be trained."""
+        prompt = self.prompt if self.config.prompt_length else self._start_from(INSTRUCTION)
+        if not self.config.lead_length:
+            words = self._start_from(lead)
+            self.set_prompt(torch.cat([prompt, words]), len(words))
 
     def _start_from(self, text: str) -> Tensor:
         return self.reader.embed(self.reader.tensor(self.layout.ids(text))).detach().float()

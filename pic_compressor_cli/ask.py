@@ -19,7 +19,8 @@ def run(options: AskOptions) -> None:
             else (len(item), item.num_tokens)
             for item in context
         ]
-        prompt = model.layout.sink + model.question_stem(options.instruction) + model.layout.question(options.question)
-        check_sizes(model.window, sizes, len(prompt) + options.max_new_tokens)
+        tree = model.question_tree([options.question], options.instruction)
+        reserved = len(model.layout.sink + tree.stem + tree.branches[0]) + options.max_new_tokens
+        check_sizes(model.window, sizes, reserved)
         context = [model.compress(x, options.ratio, options.slots) if isinstance(x, str) else x for x in context]
     print(model.ask(options.question, context, options.max_new_tokens, options.instruction))

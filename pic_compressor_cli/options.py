@@ -107,7 +107,10 @@ class TrainOptions(DataOptions):
     lora_rank: int | None = option("of the compressor's adapter (default: 16)")
     ratios: tuple[float, ...] = option("each example draws one; the first is the checkpoint's default", (4,))
     group_sizes: tuple[int, ...] = option("each example joins one of these numbers of passages", (1, 1, 1, 2, 4))
-    prompt_steps: int = option("qa: steps that first train a task prompt on text, if there is none", 150)
+    prompt_steps: int = option(
+        "qa: steps that first train a task prompt on text, if there is none or it has no lead", 150
+    )
+    answer_lead: str = option("qa: the words from which the prompt's part after the question starts", "Short answer:")
     prompt_from: str | None = option("take the task prompt of this checkpoint")
     rarity_data: tuple[str, ...] = option("more text on which to count how rare each token is", ())
     eval_size: int = option("held-out questions, or six times the held-out segments; 0 skips the evaluation", 300)

@@ -66,9 +66,10 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         training.copy_prompt(
             model, load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer)
         )
-    if is_qa and options.prompt_steps and not model.config.prompt_length:
+    lacks_prompt = not model.config.prompt_length or (options.answer_lead and not model.config.lead_length)
+    if is_qa and options.prompt_steps and lacks_prompt:
         say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
-        training.train_prompt(model, data, args, options.prompt_steps, description(options))
+        training.train_prompt(model, data, args, options.prompt_steps, description(options), options.answer_lead)
     if not (examples := EXAMPLES[options.objective](model, data, mix)):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
 

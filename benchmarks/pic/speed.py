@@ -38,7 +38,8 @@ def seconds(function: Callable[[], Any]) -> float:
 def first_token(model: PicCompressorModel, text: str, rounds: int) -> dict[str, Any]:
     """Every case reads the same context, prompt and question. The peers run the stock model, with SDPA."""
     decoder, head = model.decoder, model.layout.sink + model.layout.ids(text)
-    tail = model.question_stem() + model.layout.question(QUESTION)
+    tree = model.question_tree([QUESTION])
+    tail = tree.stem + tree.branches[0]
     memory, cache = model.compress(text), DynamicCache()
     decoder(inputs_embeds=model.embed(head)[None], cache=cache, logits_to_keep=1)
 

@@ -35,7 +35,7 @@ class AnswerCache:
         self.model, self.path, self.max_new_tokens = model, path or ":memory:", max_new_tokens
         if path:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-        reading = [model.layout.sink, model.question_stem(), model.prompt.tolist(), sorted(model.stop_ids)]
+        reading = [model.layout.sink, vars(model.question_tree(["?"])), model.prompt.tolist(), sorted(model.stop_ids)]
         setting = [CACHE_VERSION, model.fingerprint, str(model.dtype), model.device.type, reading, max_new_tokens]
         self.setting = hashlib.sha256(json.dumps(setting).encode()).hexdigest()
 

@@ -81,19 +81,20 @@ def qa_examples(
 
     Half of the groups are compressed as one document, and half as memories that are then joined.
     """
-    rng, stem, layout, examples = random.Random(mix.seed), model.question_stem(instruction), model.layout, []
+    rng, end, examples = random.Random(mix.seed), model.tokenizer.eos_token_id, []
+    # After a lead, an answer starts with a space, and so with the very token that the context has.
+    space = " " if instruction is None and model.config.lead_length else ""
     for group in mix.groups(len(passages), rng):
         members = rng.sample(passages[group], len(passages[group]))
         for first in range(0, max(len(passage.questions) for passage in members), MAX_QUESTIONS):
             asked = [passage for passage in members if passage.questions[first:]]
-            branches = [
-                (layout.question(question.text), [*layout.ids(question.answers[0]), model.tokenizer.eos_token_id])
-                for passage in asked
-                for question in passage.questions[first : first + MAX_QUESTIONS]
-            ]
+            questions = [q for passage in asked for q in passage.questions[first : first + MAX_QUESTIONS]]
+            tree = model.question_tree([question.text for question in questions], instruction)
+            answers = [[*model.layout.ids(space + question.answers[0]), end] for question in questions]
             texts = [passage.text for passage in asked]
             context = ["\n\n".join(texts)] if rng.random() < 0.5 else texts
-            examples.append(example(context, rng.choice(mix.ratios), stem, branches))
+            branches = list(zip(tree.branches, answers, strict=True))
+            examples.append(example(context, rng.choice(mix.ratios), tree.stem, branches))
     return examples
 
 

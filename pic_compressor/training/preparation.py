@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from transformers import Trainer, TrainingArguments
 
 from ..data import Passage
+from ..layout import ANSWER_LEAD
 from ..modeling_pic import PicCompressorModel
 from ..salience import count_rarity
 from .examples import AS_TEXT, Mix, qa_examples
@@ -23,6 +24,7 @@ from .trainer import RATE_FACTORS, PicTrainer, last_whole_checkpoint
 RARITY_CHARACTERS = 800  # counted as one document: about a paragraph
 MAX_RARITY_PASSAGES = 60_000
 PROMPT_RATE = 1e-2
+PROMPT_WARMUP = 0.03
 PROMPT_GROUP_SIZES = (1,) * 11 + (4,)
 PROMPT_FACTS = {"objective": "task prompt", "ratios": "plain text", "group_sizes": PROMPT_GROUP_SIZES}
 MEASURED_BATCHES = 3
@@ -43,15 +45,17 @@ def train_prompt(
     args: TrainingArguments,
     steps: int,
     facts: dict[str, Any] | None = None,
+    lead: str = ANSWER_LEAD,
 ) -> None:
     """Train the task prompt on uncompressed text, then freeze it.
 
     Text and memory are then read through one prompt, and a comparison of the two measures compression alone.
     """
-    model.set_prompt()
+    model.start_prompt(lead)
     args = copy.copy(args)
     args.output_dir = os.path.join(args.output_dir, "_prompt")
     args.max_steps, args.learning_rate, args.push_to_hub = steps, PROMPT_RATE / RATE_FACTORS["prompt"], False
+    args.lr_scheduler_type, args.lr_scheduler_kwargs, args.warmup_steps = "linear", None, PROMPT_WARMUP
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.requires_grad_(False).prompt.requires_grad_(True)
     examples = qa_examples(model, passages, Mix([AS_TEXT], PROMPT_GROUP_SIZES, args.seed))
@@ -67,7 +71,7 @@ def copy_prompt(model: PicCompressorModel, source: PicCompressorModel) -> None:
     """Take another checkpoint's task prompt, with the record of its training."""
     if not source.config.prompt_length:
         raise ValueError(f"{source.name_or_path} has no task prompt.")
-    model.set_prompt(source.prompt)
+    model.set_prompt(source.prompt, source.config.lead_length)
     for stage in source.record.get("stages", []):
         if stage.get("objective") == PROMPT_FACTS["objective"]:
             model.record_stage(stage)

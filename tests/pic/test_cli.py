@@ -104,12 +104,12 @@ def test_train_checks_before_it_starts(run, base, flags, message):
     [
         ["pic-qwen2.5-0.5b-1-pretrain", "pic-qwen2.5-0.5b-2-squad"],
         ["pic-qwen2.5-7b-24gb"],
-        ["pic-smollm2-135m-kv", "pic-smollm2-135m-embeddings"],
+        ["pic-smollm2-135m-kv-warmup", "pic-smollm2-135m-kv", "pic-smollm2-135m-embeddings"],
         ["pic-smollm2-360m-distill"],
     ],
 )
 def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
-    small = "--max_steps 1 --gradient_accumulation_steps 1 --per_device_train_batch_size 2 --segment_size 24"
+    small = "--max_steps 2 --warmup_steps 1 --gradient_accumulation_steps 1 --per_device_train_batch_size 2 --segment_size 24"
     small += " --prompt_steps 1 --eval_size 0 --rarity_data a.txt --fp16 false --compressor_layers 2"
     for stage in stages:
         recipe = RECIPES / f"{stage}.yaml"
@@ -118,5 +118,5 @@ def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
         status, _, err = run(f"train {flags} --data {data} --base", base, "--config", recipe)
         assert status == 0, err
         model = AutoModel.from_pretrained(f"runs/{stage}")
-        assert model.record["stages"][-1]["steps"] == 1
+        assert model.record["stages"][-1]["steps"] == 2
         assert model.compress(TEXT).slots.isfinite().all()

@@ -61,7 +61,7 @@ def test_controls_are_cached_until_the_prompt_changes(base, tmp_path, monkeypatc
     first = run()
     assert first["conditions"]["full_text"]["f1"]["mean"] > 30 + first["conditions"]["no_context"]["f1"]["mean"]
     assert run() == first and all(isinstance(context, Memory) for context in read)
-    model.set_prompt(torch.randn(3, 32))
+    model.set_prompt(torch.randn(3, 32), 1)
     run()
     assert passages[0].text in read
 

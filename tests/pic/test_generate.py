@@ -16,6 +16,13 @@ def memories(model):
     return model.compress([tiny.text(words, words) for words in (30, 9, 55)])
 
 
+def asked(model, question):
+    learned = list(range(model.rebuild_id + 1, model.rebuild_id + 1 + len(model.prompt)))
+    words, lead = model.tokenizer.encode, model.config.lead_length
+    turn = words("\nQuestion:") + words(f" {question}<|im_end|>\n<|im_start|>assistant\n")
+    return learned[:-lead] + turn + learned[-lead:]
+
+
 def encode(model, *prompts, side="left"):
     return model.tokenizer(list(prompts), return_tensors="pt", padding=True, padding_side=side)
 
@@ -106,7 +113,7 @@ def test_ask_equals_the_step_by_step_reference_for_any_mix(model, memories):
     answers = model.ask_many([questions] * 5, [context for context, _ in contexts.values()], max_new_tokens=7)
     for (context, parts), given in zip(contexts.values(), answers, strict=True):
         for question, answer in zip(questions, given, strict=True):
-            row = [model.layout.sink, *parts, model.question_stem() + model.layout.question(question)]
+            row = [model.layout.sink, *parts, asked(model, question)]
             assert answer == model.layout.text(reference.greedy(model, row, 7)).strip()
             assert answer == model.ask(question, context, max_new_tokens=7)
 
@@ -119,7 +126,7 @@ def test_answers_that_stop_early_do_not_disturb_the_rest(base):
     assert len({len(answer) for answer in answers[0]}) > 3
     for context, given in zip(contexts, answers, strict=True):
         for question, answer in list(zip(questions, given, strict=True))[::4]:
-            row = [model.layout.sink, context, model.question_stem() + model.layout.question(question)]
+            row = [model.layout.sink, context, asked(model, question)]
             kept = [token for token in reference.greedy(model, row, 12) if token not in model.stop_ids]
             assert answer == model.layout.text(kept).strip()
 

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoModel, Trainer, TrainingArguments
 
 from pic_compressor import losses, training
+from pic_compressor.data import Passage, Question
 from pic_compressor.training import Mix, PicCollator, PicTrainer
 
 from . import reference, tiny
@@ -75,6 +76,13 @@ def test_pretraining_weighs_rebuilding_and_continuing_equally(model):
         assert scored.count(1) == scored.count(2) > 0
         assert row["input_ids"][0] == model.rebuild_id
         assert model.layout.text(row["input_ids"][1 : scored.count(1) + 1]) == row["context"][0]
+
+
+def test_an_answer_after_the_lead_is_spelt_with_the_contexts_own_tokens(model):
+    passage = Passage("the Maple bridge opened", [Question("What?", ["Maple bridge"])])
+    (row,) = training.qa_examples(model, [passage], Mix())
+    answer = [label for label in row["labels"] if label != -100]
+    assert answer == [*model.layout.ids(" Maple bridge"), model.tokenizer.eos_token_id]
 
 
 def test_every_question_is_asked_once_about_its_own_passage(model):

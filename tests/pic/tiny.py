@@ -69,7 +69,7 @@ def make_model(base, trained=True, **settings):
     torch.manual_seed(1)
     model = PicCompressorModel(PicCompressorConfig(base_model=base, **{"segment_size": 24, "lora_rank": 4, **settings}))
     if trained:
-        model.set_prompt()
+        model.start_prompt()
         with torch.no_grad():
             model.compressor.rarity.uniform_(0, 6)
             for parameter in model.parameters():
