@@ -6,7 +6,7 @@ from pathlib import Path
 DEFAULT_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "wiki-zh")
 
 # PyTorch takes seconds to import, so the command does it only once it knows that there is work to do.
-if Path(sys.argv[0]).stem != "brillm-cs":
+if Path(sys.argv[0]).name not in ("brillm-cs", "brillm-cs.exe"):
     from .registration import BrillmCsConfig, BrillmCsForCausalLM
     from .state import BrillmCsState
 

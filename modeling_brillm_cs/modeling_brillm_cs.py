@@ -31,7 +31,8 @@ class BrillmCsOutput(ModelOutput):
 class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
     """A graph language model whose history is a sketch, mixed with the document's own n-gram counts."""
 
-    _is_stateful = True
+    # Assisted decoding is absent: it would have to roll the state back.
+    _supported_generation_modes = ["greedy_search", "sample", "beam_search", "beam_sample"]
 
     def __init__(self, config: BrillmCsConfig) -> None:
         config.check()  # `from_pretrained` overrides settings after the config has checked itself.
@@ -155,6 +156,8 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         self, input_ids: Tensor, next_sequence_length: int | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """The stock method, without the masks and positions that would take a tenth of a token's time."""
+        if next_sequence_length is not None and next_sequence_length < 1:
+            raise ValueError("The cache has read all of input_ids already. Give it at least one token more.")
         new = input_ids if next_sequence_length is None else input_ids[:, -next_sequence_length:]
         inputs: dict[str, Any] = {
             name: kwargs[name] for name in ("cache", "use_cache", "logits_to_keep") if name in kwargs

@@ -130,6 +130,16 @@ def test_generate_streams_and_continues_from_a_returned_state():
     assert torch.equal(model.generate(first.sequences, cache=copy.deepcopy(first.cache), max_new_tokens=6), whole)
 
 
+def test_generate_refuses_what_would_misread_the_state():
+    model, tokens = tiny_model(pad_token_id=None), random_tokens(1, 6)
+    with pytest.raises(ValueError, match="only supports"):
+        model.generate(tokens, max_new_tokens=2, prompt_lookup_num_tokens=2)
+    with pytest.raises(ValueError, match="read all of input_ids"):
+        model.generate(tokens, max_new_tokens=2, cache=model(tokens).cache)
+    with pytest.raises(ValueError, match="as cache"):
+        model(tokens, past_key_values=model(tokens).cache)
+
+
 def test_the_loss_is_the_cross_entropy_and_training_adds_the_penalties():
     model = tiny_model(memory="learned", l1_weight=0.5, orthogonality_weight=0.25, consistency_weight=0.1)
     tokens = random_tokens(2, 10)
