@@ -1,0 +1,57 @@
+"""What the benchmarks share: the corpus as the shipped recipe cuts it, a quiet trainer, and the results files."""
+
+import json
+import platform
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PrinterCallback
+
+from modeling_brillm_cs import BrillmCsForCausalLM
+from modeling_brillm_cs.sources import read_documents
+from modeling_brillm_cs.training.corpus import Windows, encode, hold_out
+from modeling_brillm_cs.training.trainer import BrillmCsTrainer, BrillmCsTrainingArguments
+from modeling_brillm_cs.training.workflow import Job
+
+DOCS = Path(__file__).parents[2] / "docs"
+LENGTH = Job.sequence_length
+
+
+class Corpus(NamedTuple):
+    tokenizer: PreTrainedTokenizerBase
+    stream: Tensor
+    held_out: list[Tensor]
+
+    @classmethod
+    def load(cls, checkpoint: str, source: str) -> "Corpus":
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+        stream, gates, test = hold_out(encode(tokenizer, read_documents(source)), Job.held_out)
+        return cls(tokenizer, stream, gates + test)
+
+    def encode(self, source: str) -> list[Tensor]:
+        return encode(self.tokenizer, read_documents(source, split="validation"))
+
+
+def train_quietly(model: BrillmCsForCausalLM, stream: Tensor, **settings: Any) -> BrillmCsTrainer:
+    with tempfile.TemporaryDirectory() as folder:
+        args = BrillmCsTrainingArguments(folder, save_strategy="no", disable_tqdm=True, use_cpu=True, **settings)
+        trainer = BrillmCsTrainer(model, args, train_dataset=Windows(stream, LENGTH))
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return trainer
+
+
+def results_file(name: str) -> Path:
+    return DOCS / "results" / f"brillm-cs-{name}.json"
+
+
+def save_results(file: Path, results: dict[str, Any]) -> None:
+    machine = {
+        "architecture": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
+    file.write_text(json.dumps({**results, "machine": machine}, indent=1) + "\n")
