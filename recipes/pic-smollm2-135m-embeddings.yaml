@@ -10,7 +10,7 @@ data_license: CC BY-SA 4.0
 prompt_from: runs/pic-smollm2-135m-kv
 ratios: [4]
 group_sizes: [1, 1, 1, 1, 1, 1, 1, 1, 1, 3]
-max_steps: 120
+max_steps: 100
 learning_rate: 1.2e-3
 dtype: bfloat16
 bf16: true

@@ -2,8 +2,8 @@
 base: HuggingFaceTB/SmolLM2-360M-Instruct
 objective: distill
 group_sizes: [1]
-max_steps: 30
-eval_size: 144
+max_steps: 16
+eval_size: 96
 dtype: bfloat16
 bf16: true
 output_dir: runs/pic-smollm2-360m-distill
