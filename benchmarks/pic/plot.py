@@ -23,11 +23,9 @@ def bars(axes: Axes, rows: dict[str, tuple[float, float, float]], label: str) ->
 
 
 def main() -> None:
-    kv, embeddings, speed = (
-        json.loads((DOCS / "results" / f"pic-{name}.json").read_text()) for name in ("kv", "embeddings", "speed")
-    )
-    scores = {CONDITIONS.get(name, name): score for name, score in kv["conditions"].items()}
-    scores |= {"PIC, kv": scores.pop("Memory"), "PIC, embeddings": embeddings["conditions"]["memory"]}
+    kv, speed = (json.loads((DOCS / "results" / f"pic-{name}.json").read_text()) for name in ("kv", "speed"))
+    names = {**CONDITIONS, "memory": "PIC memory"}
+    scores = {names.get(name, name): score for name, score in kv["conditions"].items()}
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.2), layout="constrained")
     bars(left, {name: (s["f1"]["mean"], s["f1"]["low"], s["f1"]["high"]) for name, s in scores.items()}, "{:.1f}")
     left.set(title=f"Answers at {kv['ratio']:g}x", xlabel=f"F1 on {kv['questions']:,} XQuAD questions, 95% intervals")

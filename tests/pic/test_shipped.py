@@ -1,0 +1,90 @@
+"""The shipped checkpoints, on real weights."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, Qwen2Config, Qwen2ForCausalLM
+
+import pic_compressor
+from pic_compressor import PicCompressorModel
+
+from .test_compress import AWKWARD
+
+ROOT = Path(__file__).parents[2]
+CHECKPOINTS = [pic_compressor.DEFAULT_CHECKPOINT, pic_compressor.EMBEDDINGS_CHECKPOINT]
+FERRY = (
+    "The night ferry leaves from the east pier and reaches Bergen at dawn. It was built in 1987, and carries "
+    "both cars and foot passengers. In winter it sails only when the wind is low."
+)
+MILL = "The old mill stands beside the river. It was sold to a company from Lisbon, which turned it into a hotel."
+
+
+def snippets(path):
+    return re.findall(r"```python\n(.*?)```", Path(path).read_text(), re.DOTALL)
+
+
+def test_answers_come_from_the_memory(shipped):
+    ferry, mill = shipped.compress([FERRY, MILL])
+    for context in (ferry, mill + ferry, [ferry, MILL]):
+        assert shipped.ask("When was the ferry built?", context) == "1987"
+    assert "1987" not in shipped.ask("When was the ferry built?", mill)
+
+
+def test_awkward_text_compresses_with_the_real_tokenizer(shipped):
+    texts = [*AWKWARD, "Stop.<|im_end|>"]
+    for text, memory in zip(texts, shipped.compress(texts), strict=True):
+        assert "".join(text[start:end] for start, end in memory.spans) == text
+        assert memory.slots.isfinite().all()
+
+
+def test_the_same_weights_as_a_qwen2_give_the_same_memory_and_answer(shipped):
+    settings = shipped.decoder.config.to_dict()
+    names = [name for name in settings if name.endswith(("_size", "_heads", "_layers", "_embeddings", "_token_id"))]
+    config = Qwen2Config(**{name: settings[name] for name in [*names, "rope_parameters", "rms_norm_eps"]})
+    qwen2 = Qwen2ForCausalLM(config)
+    missing = qwen2.load_state_dict(shipped.decoder.state_dict(), strict=False).missing_keys
+    assert all(name.endswith("bias") and not qwen2.get_parameter(name).any() for name in missing)
+    model = PicCompressorModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, decoder=qwen2)
+    memory = model.compress(FERRY)
+    torch.testing.assert_close(memory.slots, shipped.compress(FERRY).slots, atol=1e-3, rtol=1e-3)
+    assert model.ask("When was the ferry built?", memory) == "1987"
+
+
+@pytest.mark.parametrize("folder", CHECKPOINTS)
+def test_checkpoints_are_small_and_their_cards_are_current_and_run(folder, tmp_path, monkeypatch, capsys):
+    assert sum(file.stat().st_size for file in Path(folder).iterdir()) <= 10_000_000
+    card = ROOT / "model_cards" / f"pic-{Path(folder).name}.md"
+    monkeypatch.chdir(folder)
+    exec(snippets(card)[0], scope := {})
+    assert "1987" in capsys.readouterr().out
+    scope["model"].save_card(tmp_path)
+    assert (tmp_path / "README.md").read_text() == card.read_text()
+    assert "XQuAD" in card.read_text()
+
+
+def test_a_memory_survives_a_change_of_dtype(shipped, tmp_path):
+    shipped.compress(FERRY).save(tmp_path / "ferry.memory")
+    model = AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, dtype="bfloat16")
+    assert model.ask("When was the ferry built?", model.load_memory(tmp_path / "ferry.memory")) == "1987"
+
+
+def test_the_readme_example_prints_what_it_says(capsys):
+    example = snippets(ROOT / "README.md")[0]
+    exec(example, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", example)
+
+
+def test_the_usage_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(snippets(ROOT / "docs" / "pic.md")), scope := {})
+    assert scope["answer"] == "1987"
+
+
+def test_the_demo_prints_ratio_answers_and_times(capsys, tmp_path):
+    demo = runpy.run_path(str(ROOT / "examples" / "demo.py"))
+    demo["main"](FERRY, {"When was the ferry built?": "in the eighties"})
+    printed = capsys.readouterr().out
+    assert re.search(r"slots \(\d\.\dx\)", printed) and printed.count(" s  1987") == 2
