@@ -59,7 +59,7 @@ def test_checkpoints_are_small_and_their_cards_are_current_and_run(folder, tmp_p
     card = ROOT / "model_cards" / f"pic-{Path(folder).name}.md"
     monkeypatch.chdir(folder)
     exec(snippets(card)[0], scope := {})
-    assert "1987" in capsys.readouterr().out
+    assert "Bergen" in capsys.readouterr().out
     scope["model"].save_card(tmp_path)
     assert (tmp_path / "README.md").read_text() == card.read_text()
     assert "XQuAD" in card.read_text()
