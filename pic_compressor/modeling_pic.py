@@ -52,6 +52,8 @@ class PicCompressorModel(PicPreTrainedModel):
 
     def write(self, texts: Sequence[Tokens], slots: Sequence[int]) -> list[Memory]:
         """`compress` for tokenised texts, with gradients."""
+        if not texts:
+            return []
         cuts = [self._cut(tokens, count) for tokens, count in zip(texts, slots, strict=True)]
         limit = CPU_BATCH_TOKENS if self.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
         segments = [segment for segments in cuts for segment in segments]
@@ -68,8 +70,6 @@ class PicCompressorModel(PicPreTrainedModel):
             pieces[..., done : done + len(batch.ranks), :] = written
             salience.append(batch.block_max(batch.salience).cpu())
             done += len(batch.ranks)
-        if not texts:
-            return []
         identity = self.decoder_name, self.fingerprint
         # Copies, so that one memory does not keep its whole batch alive.
         pieces = [pieces] if len(texts) == 1 else [own.clone() for own in pieces.split(list(slots), dim=-2)]
@@ -196,9 +196,9 @@ class PicCompressorModel(PicPreTrainedModel):
         self._check_decoder(rows)
         lengths = length_options(self.reader, options, input_ids.shape[1])
         for row in rows:
-            memories = [part for part in row if isinstance(part, Memory)]
-            text = sum(len(part) for part in row if isinstance(part, list))
-            check_window(self.window, memories or row, text * bool(memories) + lengths["max_new_tokens"])
+            context = [part for part in row if isinstance(part, Memory)] or row
+            rest = sum(map(len, row)) - sum(map(len, context))
+            check_window(self.window, context, rest + lengths["max_new_tokens"])
         if all(len(row) == 1 for row in rows):
             return self.decoder.generate(input_ids=input_ids, attention_mask=attention_mask, **options)
         return generate(self.reader, rows, input_ids, {**options, **lengths})

@@ -16,7 +16,7 @@ from ..data import Passage
 from ..memory import Memory
 from ..modeling_pic import Context, PicCompressorModel
 from ..results import CONDITIONS
-from .conditions import conditions
+from .conditions import conditions, describe_setting
 from .metric import AnswerMatch
 from .report import Scores, summarize
 
@@ -114,9 +114,7 @@ def evaluate_answers(
             for index, given in zip(indices, reader.ask(questions, read), strict=True):
                 answers[name][index] = given
     return {
-        "carrier": model.config.carrier,
-        "ratio": ratio,
-        "dtype": str(model.dtype).removeprefix("torch."),
+        **describe_setting(model, ratio),
         "documents": len(passages),
         "questions": sum(len(passage.questions) for passage in passages),
         "conditions": summarize({name: answer_scores(passages, given) for name, given in answers.items()}),

@@ -10,6 +10,11 @@ from ..modeling_pic import Context, PicCompressorModel
 CHUNK_DOCUMENTS = 16
 
 
+def describe_setting(model: PicCompressorModel, ratio: float) -> dict[str, str | float]:
+    """What every result says of how it was measured."""
+    return {"carrier": model.config.carrier, "ratio": ratio, "dtype": str(model.dtype).removeprefix("torch.")}
+
+
 def truncate(model: PicCompressorModel, text: str, ratio: float) -> str:
     """The start of `text`, in as many tokens as its memory has slots."""
     tokens = model.layout.tokenize(text)

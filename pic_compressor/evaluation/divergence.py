@@ -9,7 +9,7 @@ from ..losses import token_losses
 from ..modeling_pic import IGNORE, PicCompressorModel
 from ..results import CONDITIONS
 from ..training.examples import Mix, PicCollator, distillation_examples
-from .conditions import conditions
+from .conditions import conditions, describe_setting
 from .report import Scores, summarize
 
 DOCUMENTS = 48
@@ -37,9 +37,7 @@ def evaluate_divergence(
                 score["kl_quotation"].append(losses[is_quote].tolist())
                 score["kl_continuation"].append(losses[~is_quote].tolist())
     return {
-        "carrier": model.config.carrier,
-        "ratio": ratio,
-        "dtype": str(model.dtype).removeprefix("torch."),
+        **describe_setting(model, ratio),
         "documents": len(rows),
         "tokens": sum(len(document) for metric in scores["memory"].values() for document in metric),
         "conditions": summarize(scores),
