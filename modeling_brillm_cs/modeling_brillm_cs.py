@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
+from .backend import kernels_for
 from .configuration_brillm_cs import BrillmCsConfig
 from .edges import EdgeTable
 from .graph import check_ids, count_graph
 from .heavy_hitters import Counts, Gates, describe
-from .memories import Memory
+from .memories import DecayingMemory, Memory
 from .network import GraphNetwork, Trace
 from .pretrained import BrillmCsPreTrainedModel
 from .state import BrillmCsState
@@ -151,6 +152,29 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         return self.gates(probabilities.flatten(0, 1), seen, *describe(seen, frequencies.flatten())).view_as(
             probabilities
         )
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: list,
+        stopping_criteria: list,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        """The kernels' own loop, unless the call wants more than ids or the model's steps depend on their position."""
+        kernels = kernels_for(self.network.shared_bias)
+        is_steady = isinstance(self.network.memory, DecayingMemory) and not self.config.position_encoding
+        wants_more = generation_config.return_dict_in_generate or inputs.get("cache") is not None or synced_gpus
+        is_plain = not (
+            self.training or torch.is_autocast_enabled("cpu") or self._forward_hooks or self._forward_pre_hooks
+        )
+        if not kernels or wants_more or not (is_steady and is_plain and inputs["use_cache"]):
+            settings = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer
+            return super()._sample(input_ids, *settings, **inputs)
+        first = self._prefill(input_ids, generation_config, inputs)
+        return kernels.decode(self, input_ids, first, logits_processor, stopping_criteria, generation_config, streamer)
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, next_sequence_length: int | None = None, **kwargs: Any

@@ -5,10 +5,14 @@ from pathlib import Path
 from transformers import AutoConfig, AutoModel
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from .chat import Chat
 from .configuration_pic import PicCompressorConfig
 from .memory import Memory
 from .modeling_pic import PicCompressorModel
 from .pipeline_pic import TASK, PicQuestionAnsweringPipeline
+from .serving import prompt_embeds
+from .store import MemoryStore
+from .summaries import summarize
 
 DEFAULT_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-kv")
 EMBEDDINGS_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-embeddings")
@@ -17,4 +21,14 @@ AutoConfig.register(PicCompressorConfig.model_type, PicCompressorConfig)
 AutoModel.register(PicCompressorConfig, PicCompressorModel)
 PIPELINE_REGISTRY.register_pipeline(TASK, PicQuestionAnsweringPipeline, pt_model=AutoModel)
 
-__all__ = ["DEFAULT_CHECKPOINT", "EMBEDDINGS_CHECKPOINT", "Memory", "PicCompressorConfig", "PicCompressorModel"]
+__all__ = [
+    "DEFAULT_CHECKPOINT",
+    "EMBEDDINGS_CHECKPOINT",
+    "Chat",
+    "Memory",
+    "MemoryStore",
+    "PicCompressorConfig",
+    "PicCompressorModel",
+    "prompt_embeds",
+    "summarize",
+]

@@ -5,13 +5,16 @@ sees the sequences apart. What each token may see arrives in a `Pass`, as a keyw
 activation checkpointing, which drops a cache, and no state sits on a module where threads would share it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from .cells import Cells
 
 ATTENTION_NAME = "pic"
 
@@ -35,11 +38,16 @@ class Packing:
         return packed if self.index is None else packed.index_select(0, self.index)
 
 
+class _Filled(Exception):
+    """Ends a pass that wants only keys and values, once the last layer has made them."""
+
+
 class Pass:
     """One run through the layers: what its tokens see, and what it leaves behind.
 
     `past_keys` and `past_values` hold (batch or 1, kv heads, past, head size) for each layer. `visible` is
     (batch, width, past + width); without it, a token sees the whole past and its own sequence up to itself.
+    With `visible` it may also see `cells`: those before its place in `places` (batch, width), or else all of them.
     """
 
     def __init__(
@@ -49,20 +57,29 @@ class Pass:
         past_values: Sequence[Tensor] = (),
         visible: Tensor | None = None,
         keep_states: bool = False,
-        keep_inputs: bool = False,
+        encode_inputs: Callable[[int, Tensor], Tensor] | None = None,
+        cells: Cells | None = None,
+        places: Tensor | None = None,
     ) -> None:
         self.packing, self.past_keys, self.past_values, self.visible = packing, past_keys, past_values, visible
-        self.keep_states, self.keep_inputs = keep_states, keep_inputs
+        self.keep_states, self.encode_inputs, self.cells, self.places = keep_states, encode_inputs, cells, places
+        self.last_layer: int | None = None
         self.keys: list[Tensor] = []  # the past, then this pass's own
         self.values: list[Tensor] = []
-        self.inputs: list[Tensor] = []  # each layer's normalised input, (tokens, hidden)
+        self.inputs: list[Tensor] = []  # what `encode_inputs` makes of each layer's normalised input
         self._bias: Tensor | None = None
 
     def run(self, layers: nn.Module, embeddings: Tensor, positions: Tensor) -> Tensor:
         """Return the last hidden states, (tokens, hidden), of packed `embeddings` at `positions`."""
         output = layers(inputs_embeds=embeddings[None], position_ids=positions[None], use_cache=False, pic_pass=self)
-        self.keep_states = self.keep_inputs = False  # activation checkpointing runs each layer again
+        self.keep_states, self.encode_inputs = False, None  # activation checkpointing runs each layer again
         return output.last_hidden_state[0]
+
+    def fill(self, layers: Any, embeddings: Tensor, positions: Tensor) -> None:
+        """`run` for the keys and values alone, which need neither the last layer's attention nor its MLP."""
+        self.last_layer = None if torch.is_grad_enabled() else len(layers.layers) - 1
+        with suppress(_Filled):
+            self.run(layers, embeddings, positions)
 
     def bias(self, visible: Tensor, groups: int, like: Tensor) -> Tensor:
         """`visible` as scores to add, for queries whose head groups are folded into their length."""
@@ -93,6 +110,8 @@ def pic_attention(
     if pic_pass.keep_states:
         pic_pass.keys.append(key)
         pic_pass.values.append(value)
+    if layer == pic_pass.last_layer:
+        raise _Filled
 
     if pic_pass.visible is None:
         # Blank queries for the past align the causal kernel's diagonal, so that no mask is needed.
@@ -104,15 +123,20 @@ def pic_attention(
         groups = heads // key.shape[1]
         query = query.reshape(batch, -1, groups * width, size)
         bias = pic_pass.bias(pic_pass.visible, groups, query)
-        output = F.scaled_dot_product_attention(query, key, value, bias, scale=scaling)
+        if pic_pass.cells is None:
+            output = F.scaled_dot_product_attention(query, key, value, bias, scale=scaling)
+        else:
+            places = None if pic_pass.places is None else pic_pass.places.repeat(1, groups)
+            output = pic_pass.cells.attend(layer, query, key, value, bias, scaling, places)
         output = output.reshape(batch, heads, width, size)
     return packing.pack(output.transpose(1, 2))[None], None
 
 
 def keep_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """A forward pre-hook for attention modules: hands the layer's normalised input to the pass."""
-    if kwargs["pic_pass"].keep_inputs:
-        kwargs["pic_pass"].inputs.append(kwargs["hidden_states"][0])
+    run = kwargs["pic_pass"]
+    if run.encode_inputs:
+        run.inputs.append(run.encode_inputs(len(run.inputs), kwargs["hidden_states"][0]))
 
 
 def no_mask(*args: Any, attention_mask: Tensor | None = None, **kwargs: Any) -> None:

@@ -2,8 +2,7 @@
 
 import copy
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .attention import ATTENTION_NAME, keep_input
@@ -55,21 +54,3 @@ def hide_weights(tree: nn.Module) -> None:
     for module in tree.modules():
         if type(module).__name__.endswith("RMSNorm"):
             module.__dict__["weight"] = module._parameters.pop("weight")
-
-
-class Rotation:
-    """Turns keys (..., length, head size) by their `positions` (..., length); negative positions turn them back."""
-
-    def __init__(self, tree: PreTrainedModel, positions: Tensor) -> None:
-        angles = positions[..., None].float() * tree.rotary_emb.inv_freq.float()
-        self.cos = angles.cos().tile(2)
-        self.sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
-
-    def __call__(self, keys: Tensor) -> Tensor:
-        return torch.addcmul(keys * self.cos, keys.roll(keys.shape[-1] // 2, -1), self.sin).to(keys.dtype)
-
-
-def rotary_frequencies(*trees: nn.Module) -> list[tuple[nn.Module, Tensor]]:
-    """Each rotary module with its frequencies, which a cast to 16 bits would round."""
-    modules = [module for tree in trees for module in tree.modules() if hasattr(module, "inv_freq")]
-    return [(module, module.get_buffer("inv_freq")) for module in modules]

@@ -21,15 +21,17 @@ class SegmentBatch:
         def packed(arrays: list[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.concatenate(arrays)).to(device)
 
+        self.segments = segments
+        self.first_slots = torch.tensor([s.first_slot for s in segments], device=device)
         self.tokens = Packing([len(s.ids) for s in segments], device)
-        self.slots = Packing([len(s.edges) - 1 for s in segments], device)
+        self.slots = Packing([s.slots for s in segments], device)
         self.ids = packed([s.ids for s in segments])
         self.salience = packed([s.salience for s in segments])
         self.offsets = packed([np.arange(len(s.ids)) for s in segments])
-        self.ranks = packed([np.arange(len(s.edges) - 1) for s in segments])
+        self.ranks = packed([np.arange(s.slots) for s in segments])
         starts, ends = packed([s.edges[:-1] for s in segments]), packed([s.edges[1:] for s in segments])
         self.centres = (starts + ends - 1) / 2
-        self.segment_lengths = packed([np.full(len(s.edges) - 1, len(s.ids)) for s in segments])
+        self.segment_lengths = packed([np.full(s.slots, len(s.ids)) for s in segments])
         self.slot_of_token = torch.repeat_interleave(ends - starts)
         own_block = self.tokens.pad(self.ranks[self.slot_of_token], -1)
         # (segments, slots, tokens)

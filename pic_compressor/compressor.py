@@ -6,25 +6,28 @@ from transformers import PreTrainedModel
 
 from .adapters import add_adapters
 from .attention import Pass
-from .backbone import Rotation, hide_weights, share_layers
+from .backbone import hide_weights, share_layers
 from .carriers import Converter, KvWriter, SegmentBatch
 from .configuration_pic import PicCompressorConfig
+from .memory import Routes
 from .reader import Reader
+from .rotation import Rotation
+from .selection import Selector
 
-EMBEDDINGS_LAYERS = 6
+SHALLOW_LAYERS = 6
 
 
 def depth(config: PicCompressorConfig, base: PreTrainedModel) -> int:
-    """How many of the base's layers compress."""
+    """How many of the base's layers the memory tokens run through."""
     layers = base.config.num_hidden_layers
     if (config.compressor_layers or 0) > layers:
         raise ValueError(f"compressor_layers is {config.compressor_layers}, and the base has {layers} layers.")
-    shallow = config.carrier == "embeddings" and config.form == "corrected"
-    return config.compressor_layers or (min(EMBEDDINGS_LAYERS, layers) if shallow else layers)
+    shallow = config.form == ("corrected" if config.carrier == "embeddings" else "selected")
+    return config.compressor_layers or (min(SHALLOW_LAYERS, layers) if shallow else layers)
 
 
 class Compressor(nn.Module):
-    """All that is trained to write memories. `reader` runs the frozen base, to `depth` layers."""
+    """All that is trained to write memories. `reader` runs the frozen base over the text."""
 
     rarity: Tensor
 
@@ -33,11 +36,13 @@ class Compressor(nn.Module):
         self.config, self.reader = config, reader
         hidden, layers = base.config.hidden_size, depth(config, base)
         self.model = share_layers(base, layers)
-        if config.carrier == "kv":
+        heads = base.config.num_key_value_heads, reader.head_size
+        if config.form == "selected":
+            self.selector = Selector(hidden, base.config.num_hidden_layers, *heads, 2 * config.correction_rank)
+        elif config.carrier == "kv":
             # Slots are made from each layer's input, so memory tokens stop at the last layer's door.
             self.model.norm = self.model.layers.pop(-1).input_layernorm
-            shape = (hidden, base.config.num_key_value_heads, reader.head_size, config.correction_rank)
-            self.writers = nn.ModuleList(KvWriter(*shape) for _ in range(layers))
+            self.writers = nn.ModuleList(KvWriter(hidden, *heads, config.correction_rank) for _ in range(layers))
         else:
             self.converter = Converter(hidden, decoder_hidden, corrects=config.form == "corrected")
         hide_weights(self.model)
@@ -49,30 +54,37 @@ class Compressor(nn.Module):
         )
         self.register_buffer("rarity", torch.zeros(base.config.vocab_size))
 
-    def forward(self, batch: SegmentBatch) -> Tensor:
+    def forward(self, batch: SegmentBatch, soft: bool = False) -> tuple[Tensor, Routes | None]:
         """`kv`: slots (layers, 2, heads, slots, head size). `embeddings`: the converter's (slots, hidden)."""
-        is_kv = self.config.carrier == "kv"
+        selects = self.config.form == "selected"
+        pools = self.config.carrier == "kv" and not selects
+        keep = (lambda layer, inputs: inputs) if pools else None
+        encode = self.selector.token_encoder() if selects else keep
         sink = self.reader.sink()
         with torch.no_grad():
             embeddings = self.reader.embed(batch.ids)
-            context = Pass(batch.tokens, sink.keys, sink.values, keep_states=True, keep_inputs=is_kv)
-            context.run(self.reader.layers, embeddings, sink.width + batch.offsets)
+            context = Pass(batch.tokens, sink.keys, sink.values, keep_states=True, encode_inputs=encode)
+            context.fill(self.reader.layers, embeddings, sink.width + batch.offsets)
 
         if self.config.form == "plain":
             tokens, positions = self.memory_token[batch.ranks], batch.segment_lengths + batch.ranks
         else:
             means = batch.block_sum(batch.block_softmax(batch.salience)[:, None] * embeddings)
             tokens, positions = means + self.memory_token, batch.centres
-        memory = Pass(batch.slots, context.keys, context.values, self.visible(batch, sink.width), keep_inputs=is_kv)
+        deep = len(self.model.layers)
+        visible = self.visible(batch, sink.width)
+        memory = Pass(batch.slots, context.keys[:deep], context.values[:deep], visible, encode_inputs=keep)
         last = memory.run(self.model, tokens.to(embeddings.dtype), sink.width + positions)
-        if not is_kv:
-            return self.converter(last)
+        if selects:
+            return self.selector(batch, context, last, self.model, sink.width, soft)
+        return self._pool(batch, context, [*memory.inputs, last], sink.width) if pools else self.converter(last), None
 
-        free_of_position = Rotation(self.model, -(sink.width + batch.offsets[:, None]))
+    def _pool(self, batch: SegmentBatch, context: Pass, memory_states: list[Tensor], sink_width: int) -> Tensor:
+        free_of_position = Rotation(self.model, -(sink_width + batch.offsets[:, None]))
         slots = []
-        for layer, (writer, memory_inputs) in enumerate(zip(self.writers, [*memory.inputs, last], strict=True)):
+        for layer, (writer, memory_inputs) in enumerate(zip(self.writers, memory_states, strict=True)):
             keys, values = (
-                batch.tokens.pack(x[layer][:, :, sink.width :].transpose(1, 2)) for x in (context.keys, context.values)
+                batch.tokens.pack(x[layer][:, :, sink_width:].transpose(1, 2)) for x in (context.keys, context.values)
             )
             states = torch.stack([free_of_position(keys), values], dim=2)
             slots.append(writer(batch, states, context.inputs[layer], memory_inputs).permute(2, 1, 0, 3))

@@ -4,12 +4,13 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 CHOICES = {
     "carrier": ("kv", "embeddings"),
     "mask": ("block", "global"),
-    "form": ("corrected", "plain"),
+    "form": ("selected", "corrected", "plain"),
     "blocks": ("equal", "dense", "salient"),
+    "spread": ("even", "dense", "ends"),
 }
 
 
@@ -23,11 +24,13 @@ class PicCompressorConfig(PreTrainedConfig):
         base_hub_id, decoder_hub_id: what an upload names in place of a local folder.
         carrier: `kv` (a key and a value in every layer) or `embeddings` (one input embedding).
         mask: `block` (PIC: a memory token sees its own block) or `global` (PCC: it sees its whole segment).
-        form: `corrected` slots start from the text's own states; `plain` is the paper's form (`embeddings` only).
+        form: `selected` slots keep the keys and values that matter, unevenly among heads (the default for `kv`);
+            `corrected` slots pool their block (the default for `embeddings`); `plain` is the paper's form.
         blocks: how a segment is cut into blocks; `salient` by default, `equal` in the plain form.
+        spread: how a text's slots are shared among its segments: by length, by salience, or favouring its ends.
         ratio: tokens to a slot, where `compress` is given no other.
         segment_size: the most tokens that attend to each other.
-        compressor_layers: how many of the base's layers an `embeddings` compressor runs.
+        compressor_layers: how many of the base's layers memory tokens run through; all, for `corrected` kv slots.
         lora_rank, lora_targets: the compressor's adapter. Alpha equals the rank.
         correction_rank: the rank of the key and value corrections.
         prompt_length: the number of embeddings in the task prompt; 0 where none has been trained.
@@ -44,8 +47,9 @@ class PicCompressorConfig(PreTrainedConfig):
     decoder_hub_id: str | None = None
     carrier: str = "kv"
     mask: str = "block"
-    form: str = "corrected"
+    form: str = ""
     blocks: str = ""
+    spread: str = "even"
     ratio: float = 4
     segment_size: int = 256
     compressor_layers: int | None = None
@@ -57,6 +61,8 @@ class PicCompressorConfig(PreTrainedConfig):
     format_version: int = CHECKPOINT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
+        if not self.form:
+            self.form = "selected" if self.carrier == "kv" else "corrected"
         if not self.blocks:
             self.blocks = "equal" if self.form == "plain" else "salient"
         self.lora_targets = list(self.lora_targets)
@@ -78,8 +84,12 @@ class PicCompressorConfig(PreTrainedConfig):
         for name in ("ratio", "segment_size", "lora_rank", "correction_rank", "compressor_layers"):
             if getattr(self, name) is not None and not getattr(self, name) >= 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
-        if self.carrier == "kv" and (self.decoder_model or self.compressor_layers or self.form == "plain"):
+        if self.carrier == "kv" and (self.decoder_model or self.form == "plain"):
             raise ValueError(
-                "The kv carrier runs all of the decoder's own layers: decoder_model, compressor_layers and "
-                "form='plain' need carrier='embeddings'."
+                "The kv carrier runs the decoder's own layers: decoder_model and form='plain' need "
+                "carrier='embeddings'."
             )
+        if self.carrier == "kv" and self.form == "corrected" and self.compressor_layers:
+            raise ValueError("Corrected kv slots need memory tokens in every layer: leave compressor_layers out.")
+        if self.carrier == "embeddings" and self.form == "selected":
+            raise ValueError("form='selected' chooses among keys and values, and needs carrier='kv'.")

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ MAX_CSV_BYTES = 1_000_000_000
 HELD_OUT_SHARE = 10  # a tenth
 MAX_HELD_OUT_PASSAGES = 1000
 MAX_HELD_OUT_CHARACTERS = 500_000
+
+Conversation = list[dict[str, str]]
 
 
 @dataclass
@@ -65,6 +68,27 @@ def load_passages(
     if not passages:
         raise ValueError(f"{source} holds no questions.")
     return list(passages.values())
+
+
+def load_conversations(source: str, split: str = "train") -> list[Conversation]:
+    """The `messages` of each row, from its first user's turn on."""
+    conversations = []
+    for where, row in _rows(source, split, ["messages"], "text"):
+        if not isinstance(row["messages"], list) or not all(isinstance(m, dict) for m in row["messages"]):
+            raise ValueError(f"{where}: 'messages' is not a list of roles and contents.")
+        messages = [{key: _text(m.get(key), where, key) for key in ("role", "content")} for m in row["messages"]]
+        if unknown := {message["role"] for message in messages} - {"system", "user", "assistant"}:
+            raise ValueError(f"{where}: the role {min(unknown)!r} is not system, user or assistant.")
+        conversations.append(list(dropwhile(lambda message: message["role"] != "user", messages)))
+    if not any(conversations):
+        raise ValueError(f"{source} holds no conversations.")
+    return [messages for messages in conversations if messages]
+
+
+def hold_out_conversations(conversations: list[Conversation]) -> tuple[list[Conversation], list[Conversation]]:
+    """All but the last tenth, and that tenth."""
+    split = len(conversations) - len(conversations) // HELD_OUT_SHARE
+    return conversations[:split], conversations[split:]
 
 
 def hold_out_passages(passages: list[Passage]) -> tuple[list[Passage], list[Passage]]:

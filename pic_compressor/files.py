@@ -1,4 +1,4 @@
-"""Reads the text files that users bring."""
+"""Reads the files that users bring: text in any common encoding, and PDF, Word and HTML."""
 
 import io
 import os
@@ -7,7 +7,11 @@ from typing import BinaryIO
 
 from charset_normalizer import from_bytes
 
+from .layout import MAX_CHARACTERS
+
 MAX_FILE_BYTES = 50_000_000
+MAX_DOCUMENT_BYTES = 200_000_000  # of PDF and Word, which hold pictures too
+CONVERTERS = {".pdf": "PdfConverter", ".docx": "DocxConverter", ".html": "HtmlConverter", ".htm": "HtmlConverter"}
 ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
 
 
@@ -27,3 +31,42 @@ def decode(stream: BinaryIO, name: str, limit: int = MAX_FILE_BYTES) -> str:
 def read_text(path: str | os.PathLike[str]) -> str:
     with Path(path).open("rb") as file:
         return decode(file, str(path))
+
+
+def check_size(path: Path) -> None:
+    limit = MAX_DOCUMENT_BYTES if path.suffix.lower() in (".pdf", ".docx") else MAX_FILE_BYTES
+    if path.stat().st_size > limit:
+        raise ValueError(f"{path} is larger than the limit of {limit // 10**6:,} MB.")
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file.")
+
+
+def check_length(text: str, name: object) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
+    return text
+
+
+def read_document(path: str | os.PathLike[str]) -> str:
+    """A file's text. PDF, Word (.docx) and HTML are known by their suffix, and come as Markdown."""
+    path = Path(path)
+    return check_length(_convert(path) if path.suffix.lower() in CONVERTERS else read_text(path), path)
+
+
+def _convert(path: Path) -> str:
+    check_size(path)
+    try:
+        from markitdown import StreamInfo, converters
+    except ImportError as error:
+        raise ValueError(f"Reading {path} needs the documents extra: pip install '.[documents]'.") from error
+    kind = CONVERTERS[path.suffix.lower()]
+    data = read_text(path).encode() if kind == "HtmlConverter" else path.read_bytes()
+    if not data:
+        raise ValueError(f"{path} is empty.")
+    try:
+        text = getattr(converters, kind)().convert(io.BytesIO(data), StreamInfo(charset="utf-8")).markdown
+    except Exception as error:  # each format's parser has errors of its own
+        raise ValueError(f"{path} is damaged or locked, or is no {path.suffix} file: {error!r}") from error
+    if not text.strip():
+        raise ValueError(f"{path} holds no text. If it is a scan, put it through OCR first.")
+    return text

@@ -1,15 +1,19 @@
-"""Hands memories to the decoder's own `generate`, as a cache that it may grow and reorder."""
+"""Runs the decoder's own `generate` over memories. It grows and reorders the text's cache, and never copies cells."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from .attention import Packing, Pass
+from .cells import Cells
 from .memory import Memory
 from .reader import TRUNK, Part, Reader
 
@@ -88,6 +92,44 @@ def length_options(reader: Reader, options: dict[str, Any], prompt_width: int) -
     return {**lengths, "max_length": None, "min_length": None if "min_new_tokens" in lengths else 0}
 
 
+class CellReader(nn.Module):
+    """Stands in for the decoder's stack of layers during one call, and shows them `cells` beside the cache."""
+
+    def __init__(self, reader: Reader, cells: Cells) -> None:
+        super().__init__()
+        self.reader, self.cells, self.shifts = reader, cells, reader.tensor(cells.slots)[:, None]
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        position_ids: Tensor,
+        cache: DynamicCache,
+        inputs_embeds: Tensor | None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        embeddings = inputs_embeds if input_ids is None else self.reader.embed(input_ids)
+        assert embeddings is not None
+        rows, width, before = *embeddings.shape[:2], cache.get_seq_length()
+        visible = torch.ones(rows, width, before + width, dtype=torch.bool, device=embeddings.device).tril(before)
+        if attention_mask is not None:
+            visible &= attention_mask[:, None].bool()
+        past = [[getattr(layer, name) for layer in cache.layers] if before else [] for name in ("keys", "values")]
+        run = Pass(Packing([width] * rows, embeddings.device), *past, visible, keep_states=True, cells=self.cells)  # type: ignore[misc]
+        output = self.reader.layers(
+            inputs_embeds=embeddings.flatten(0, 1)[None],
+            position_ids=(position_ids + self.shifts).view(1, -1),
+            use_cache=False,
+            output_hidden_states=output_hidden_states,
+            pic_pass=run,
+        )
+        for layer, keys, values in zip(cache.layers, run.keys, run.values, strict=True):
+            layer.keys, layer.values = keys, values
+        states = output.hidden_states and tuple(x.view_as(embeddings) for x in output.hidden_states)
+        return BaseModelOutputWithPast(output.last_hidden_state.view_as(embeddings), cache, states)
+
+
 @torch.no_grad()
 def generate(reader: Reader, rows: list[list[Part]], input_ids: Tensor, options: dict[str, Any]) -> Any:
     for name in ("cache", "past_key_values", "inputs_embeds", "position_ids"):
@@ -101,9 +143,16 @@ def generate(reader: Reader, rows: list[list[Part]], input_ids: Tensor, options:
 
     # generate() skips as many embeddings as the cache holds, and returns `input_ids` as the prompt.
     tails, tail_mask = pad_left(reader, [row[-1] for row in rows if isinstance(row[-1], list)], 0)
-    return reader.model.generate(
+    decoder = reader.model
+    if past.cells:
+        decoder = copy.copy(decoder)
+        decoder._modules = {**decoder._modules, decoder.base_model_prefix: CellReader(reader, past.cells)}
+    output = decoder.generate(
         input_ids=input_ids.to(tails.device),
         inputs_embeds=torch.nn.functional.pad(reader.embed(tails), (0, 0, past.width, 0)),
         attention_mask=torch.cat([(past.branches[::copies] == TRUNK).long(), tail_mask], dim=1),
-        **{**options, "cache": cache, "cache_implementation": None},
+        **{**options, "cache": cache, "cache_implementation": None, "use_cache": True},
     )
+    if past.cells and not isinstance(output, Tensor):  # the cache holds only the text, and would mislead
+        return type(output)(**{name: value for name, value in output.items() if name != "cache"})
+    return output

@@ -42,16 +42,22 @@ class Layout:
         if not self.sink:
             raise ValueError("The chat template puts nothing before the first message, so there is no attention sink.")
 
-    def tokenize(self, text: str) -> Tokens:
+    @staticmethod
+    def check_text(text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"Expected text, not {type(text).__name__}.")
         if len(text) > MAX_CHARACTERS:
             raise ValueError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
         text.encode()  # names a lone surrogate, where the tokenizer would raise an opaque TypeError
+
+    def tokenize(self, text: str | Tokens) -> Tokens:
+        if isinstance(text, Tokens):
+            return text
+        self.check_text(text)
         encoding = self._plain.encode(text, add_special_tokens=False)
         return Tokens(text, encoding.ids, [start for start, _ in encoding.offsets])
 
-    def ids(self, text: str) -> list[int]:
+    def ids(self, text: str | Tokens) -> list[int]:
         return self.tokenize(text).ids
 
     def text(self, ids: Sequence[int]) -> str:
@@ -90,6 +96,21 @@ class Layout:
         for i, piece in enumerate(pieces):
             parts += self.parts(messages[int(piece)]["content"]) if i % 2 else [self._markup_ids(piece)]
         return parts
+
+    def turns(self, messages: Sequence[Mapping[str, str]]) -> Tokens:
+        """Whole exchanges as they follow the sink: from the first user's first word to where the next one's will be."""
+        contents = [message["content"] for message in messages]
+        marked = [
+            {"role": m["role"], "content": f"\ue000{i}\ue001"} for i, m in enumerate([*messages, {"role": "user"}])
+        ]
+        joined = Tokens("", [], [])
+        for content, markup in zip(contents, self._render(marked)[2::2], strict=False):
+            encoding = self._markup.encode(markup, add_special_tokens=False)
+            for own in (self.tokenize(content), Tokens(markup, encoding.ids, [at for at, _ in encoding.offsets])):
+                joined.ids += own.ids
+                joined.starts += [len(joined.text) + start for start in own.starts]
+                joined.text += own.text
+        return joined
 
     def _render(self, messages: list[dict[str, str]], **options: Any) -> list[str]:
         """Markup and message indices, in turn."""

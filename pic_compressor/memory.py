@@ -1,22 +1,52 @@
 """A compressed text, and its file."""
 
-import json
 import os
-import tempfile
-import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import accumulate
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from .fingerprint import same_decoder
+from .tensor_file import read_tensors, write_tensors
 
-FORMAT = "pic-memory"
-MEMORY_VERSION = 1
+MEMORY_VERSION = 2
+ROUTE_NAMES = ("owners", "places", "scores")
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """Where each cell of a kv memory belongs. A cell is one key and its value; every tensor is (layers, heads, slots).
+
+    Attributes:
+        owners: the head that reads the cell, as layer × kv heads + head.
+        places: its position, in slots from the memory's start; a fraction, as several tokens share a slot.
+        scores: how much it was worth keeping, by which a memory is compressed again.
+        gates: in training only, what is added to its attention logit.
+    """
+
+    owners: Tensor
+    places: Tensor
+    scores: Tensor
+    gates: Tensor | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (self.owners, self.places, self.scores, self.gates) if x is not None]
+
+    @classmethod
+    def join(cls, parts: Sequence["Routes"]) -> "Routes":
+        with torch.autocast(parts[0].scores.device.type, enabled=False):  # which in bfloat16 refuses float16
+            return cls(*(torch.cat(own, dim=-1) for own in zip(*(part.tensors for part in parts), strict=True)))
+
+    def split(self, widths: list[int]) -> list["Routes"]:
+        pieces = zip(*(x.split(widths, dim=-1) for x in self.tensors), strict=True)
+        return [Routes(*(x.clone(memory_format=torch.contiguous_format) for x in own)) for own in pieces]
+
+    def to(self, device: torch.device) -> "Routes":
+        return Routes(*(x.to(device) for x in self.tensors))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +59,7 @@ class Memory:
         spans: each slot's (start, end) in the text's characters. Joined memories count as if their texts were joined.
         num_tokens: the length of the text, in tokens.
         decoder_name, fingerprint: the decoder that reads it.
+        routes: which head reads each key and value, and where. Without them, each is read where it lies in `slots`.
     """
 
     slots: Tensor
@@ -37,6 +68,7 @@ class Memory:
     num_tokens: int
     decoder_name: str
     fingerprint: str
+    routes: Routes | None = None
 
     @property
     def carrier(self) -> str:
@@ -59,7 +91,16 @@ class Memory:
 
     @property
     def nbytes(self) -> int:
-        return self.slots.nbytes
+        return self.slots.nbytes + sum(x.nbytes for x in (self.routes.tensors if self.routes else ()))
+
+    def full_routes(self) -> Routes:
+        """A kv memory's routes, spelt out where it has none."""
+        if self.routes:
+            return self.routes
+        layers, heads, slots = shape = self.keys.shape[:3]
+        owners = torch.arange(layers * heads, dtype=torch.short).view(layers, heads, 1)
+        parts = owners, torch.arange(slots, dtype=torch.float32), self.salience.half()
+        return Routes(*(x.to(self.slots.device).expand(shape) for x in parts))
 
     def _slots_of(self, carrier: str) -> Tensor:
         if self.carrier != carrier:
@@ -67,29 +108,41 @@ class Memory:
         return self.slots
 
     def __len__(self) -> int:
-        return self.slots.shape[-2]
+        return len(self.spans)
 
     def __repr__(self) -> str:
         return f"Memory({self.carrier}, {len(self)} slots for {self.num_tokens} tokens, {self.decoder_name})"
 
     def __add__(self, other: "Memory") -> "Memory":
-        if not isinstance(other, Memory):
-            return NotImplemented
-        other.check_decoder(self.decoder_name, self.fingerprint)
-        if other.carrier != self.carrier:
-            raise ValueError("A kv and an embeddings memory cannot be joined. Pass them to ask() in a list.")
-        shift = self.spans[-1][1]
+        return Memory.join([self, other]) if isinstance(other, Memory) else NotImplemented
+
+    @staticmethod
+    def join(memories: Sequence["Memory"]) -> "Memory":
+        """The memories end to end, as `+` joins two, in one copy."""
+        first = memories[0]
+        for other in memories:
+            other.check_decoder(first.decoder_name, first.fingerprint)
+            if other.carrier != first.carrier:
+                raise ValueError("A kv and an embeddings memory cannot be joined. Pass them to ask() in a list.")
+        memories = [memory.to(first.slots.device) for memory in memories]
+        routes = None
+        if any(memory.routes for memory in memories):
+            placed = zip((m.full_routes() for m in memories), accumulate(map(len, memories), initial=0), strict=False)
+            routes = Routes.join([replace(own, places=own.places + at) for own, at in placed])
+        shifts = zip(memories, accumulate((m.spans[-1][1] for m in memories), initial=0), strict=False)
         return replace(
-            self,
-            slots=torch.cat([self.slots, other.slots.to(self.slots.device)], dim=-2),
-            salience=torch.cat([self.salience, other.salience]),
-            spans=[*self.spans, *((start + shift, end + shift) for start, end in other.spans)],
-            num_tokens=self.num_tokens + other.num_tokens,
+            first,
+            slots=torch.cat([memory.slots for memory in memories], dim=-2),
+            salience=torch.cat([memory.salience for memory in memories]),
+            spans=[(start + shift, end + shift) for memory, shift in shifts for start, end in memory.spans],
+            num_tokens=sum(memory.num_tokens for memory in memories),
+            routes=routes,
         )
 
     def to(self, *args: Any, **kwargs: Any) -> "Memory":
         """The memory on another device or in another dtype, as `Tensor.to` takes them."""
-        return replace(self, slots=self.slots.to(*args, **kwargs))
+        slots = self.slots.to(*args, **kwargs)
+        return replace(self, slots=slots, routes=self.routes and self.routes.to(slots.device))
 
     def check_decoder(self, name: str, fingerprint: str) -> None:
         if not same_decoder(self.fingerprint, fingerprint):
@@ -99,55 +152,22 @@ class Memory:
                 "Compress the text again."
             )
 
-    def _contents(self) -> tuple[dict[str, Tensor], dict[str, str]]:
-        tensors = {"slots": self.slots, "salience": self.salience, "spans": torch.tensor(self.spans)}
-        metadata = {
-            "format": FORMAT,
-            "version": str(MEMORY_VERSION),
-            "num_tokens": str(self.num_tokens),
-            "decoder": self.decoder_name,
-            "fingerprint": self.fingerprint,
-        }
-        return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, metadata
+    def tensors(self) -> dict[str, Tensor]:
+        routes = {name: getattr(self.routes, name) for name in ROUTE_NAMES if self.routes}
+        return {"slots": self.slots, "salience": self.salience, "spans": torch.tensor(self.spans), **routes}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor], num_tokens: int, decoder_name: str, fingerprint: str) -> "Memory":
+        spans = [(start, end) for start, end in tensors["spans"].tolist()]
+        routes = Routes(*(tensors[name] for name in ROUTE_NAMES)) if ROUTE_NAMES[0] in tensors else None
+        return cls(tensors["slots"], tensors["salience"], spans, num_tokens, decoder_name, fingerprint, routes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. A file already at `path` is replaced only once the new one is whole."""
-        tensors, metadata = self._contents()
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "memory")
-            try:
-                save_file(tensors, draft, {**metadata, "checksum": _checksum(tensors, metadata)})
-            except SafetensorError as error:
-                raise OSError(f"Could not write {path}: {error}") from error
-            draft.replace(path)
+        facts = {"num_tokens": str(self.num_tokens), "decoder": self.decoder_name, "fingerprint": self.fingerprint}
+        write_tensors(path, "memory", MEMORY_VERSION, (self.tensors(), facts))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Memory":
-        try:
-            with safe_open(path, "pt") as file:
-                metadata = dict(file.metadata() or {})
-                if metadata.get("format") != FORMAT:
-                    raise ValueError(f"{path} is a safetensors file, but not a PIC memory.")
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged, or is not a PIC memory: {error}") from error
-        if metadata.get("version") != str(MEMORY_VERSION):
-            raise ValueError(
-                f"{path} has memory format {metadata.get('version')}, and this release reads {MEMORY_VERSION}. "
-                "Upgrade brillm-pic."
-            )
-        if metadata.pop("checksum", None) != _checksum(tensors, metadata):
-            raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
-        spans = [(start, end) for start, end in tensors["spans"].tolist()]
-        facts = int(metadata["num_tokens"]), metadata["decoder"], metadata["fingerprint"]
-        return cls(tensors["slots"], tensors["salience"], spans, *facts)
-
-
-def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
-    layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
-    checksum = zlib.crc32(json.dumps([metadata, layout], sort_keys=True).encode())
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
-    return f"{checksum:08x}"
+        tensors, facts = read_tensors(path, "memory", MEMORY_VERSION)
+        return cls.from_tensors(tensors, int(facts["num_tokens"]), facts["decoder"], facts["fingerprint"])

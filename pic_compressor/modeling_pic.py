@@ -2,105 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import BatchFeature
 from transformers.modeling_outputs import CausalLMOutput
 
-from .blocks import Segment, Tokens, block_spans, count_slots, cut
+from .blocks import Tokens, count_slots
 from .branches import Tree, greedy, read_trees
-from .carriers import SegmentBatch
 from .generation import generate, length_options, setting, to_inputs, to_rows
 from .layout import INSTRUCTION, QUESTION_LEAD
 from .losses import token_losses
 from .memory import Memory
-from .pretrained import PicPreTrainedModel
 from .reader import TRUNK, Part
-from .salience import token_salience
 from .window import check_window
+from .writing import PicWritingModel, batches
 
-Context = str | Memory | Sequence[str | Memory] | None
+Context = str | Memory | Sequence[str | Tokens | Memory] | None
 
-CPU_BATCH_TOKENS = 1024
-ACCELERATOR_BATCH_TOKENS = 8192
 ASK_BATCH_POSITIONS = 4096
 IGNORE = -100
 
 
-class PicCompressorModel(PicPreTrainedModel):
+class PicCompressorModel(PicWritingModel):
     """A trained compressor, and the frozen `decoder` that reads what it writes."""
-
-    @overload
-    def compress(self, text: str, ratio: float | None = ..., slots: int | None = ...) -> Memory: ...
-    @overload
-    def compress(self, text: list[str], ratio: float | None = ..., slots: int | None = ...) -> list[Memory]: ...
-    @torch.no_grad()
-    def compress(
-        self, text: str | list[str], ratio: float | None = None, slots: int | None = None
-    ) -> Memory | list[Memory]:
-        """A memory of ⌈tokens / ratio⌉ slots, or of `slots` (one for each token at most). A list gives a list."""
-        if ratio is not None and slots is not None:
-            raise ValueError("Give a ratio or a number of slots, not both.")
-        is_list = isinstance(text, list | tuple)
-        ratio = self.config.ratio if ratio is None else ratio
-        texts = [self.source_layout.tokenize(one) for one in (text if is_list else [text])]  # type: ignore[arg-type]
-        memories = self.write(texts, [count_slots(len(tokens.ids), ratio, slots) for tokens in texts])
-        return memories if is_list else memories[0]
-
-    def write(self, texts: Sequence[Tokens], slots: Sequence[int]) -> list[Memory]:
-        """`compress` for tokenised texts, with gradients."""
-        if not texts:
-            return []
-        cuts = [self._cut(tokens, count) for tokens, count in zip(texts, slots, strict=True)]
-        limit = CPU_BATCH_TOKENS if self.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
-        segments = [segment for segments in cuts for segment in segments]
-        pieces: Any = None
-        salience, done = [], 0
-        groups = batches([len(segment.ids) for segment in segments], limit)
-        for group in tqdm(groups, desc="Compressing", delay=3, leave=False, disable=self.training or None):
-            batch = SegmentBatch(segments[group], self.device)
-            written = self.compressor(batch)
-            if self.config.carrier == "embeddings" and self.config.form == "corrected":
-                written = written + self._anchors(batch)
-            if pieces is None:
-                pieces = written.new_empty(*written.shape[:-2], sum(slots), written.shape[-1], dtype=self.decoder.dtype)
-            pieces[..., done : done + len(batch.ranks), :] = written
-            salience.append(batch.block_max(batch.salience).cpu())
-            done += len(batch.ranks)
-        identity = self.decoder_name, self.fingerprint
-        # Copies, so that one memory does not keep its whole batch alive.
-        pieces = [pieces] if len(texts) == 1 else [own.clone() for own in pieces.split(list(slots), dim=-2)]
-        return [
-            Memory(own, weights, block_spans(tokens, own_cut), len(tokens.ids), *identity)
-            for own, weights, tokens, own_cut in zip(
-                pieces, torch.cat(salience).split(list(slots)), texts, cuts, strict=True
-            )
-        ]
-
-    def _cut(self, tokens: Tokens, slots: int) -> list[Segment]:
-        if not tokens.ids or not tokens.text.strip():
-            raise ValueError("The text is empty: there is nothing to compress.")
-        rarity = self.compressor.rarity[tokens.ids].float().cpu().numpy()
-        segments = cut(tokens, token_salience(tokens, rarity), slots, self.config.segment_size, self.config.blocks)
-        room = self.compressor.reader.model.config.max_position_embeddings - len(self.source_layout.sink)
-        if (longest := max(len(segment.ids) for segment in segments)) > room:
-            raise ValueError(
-                f"With {slots} slots, {longest:,} tokens would be read at once, and the compressor's window holds "
-                f"{room:,}. Use more slots or a lower ratio."
-            )
-        return segments
-
-    def _anchors(self, batch: SegmentBatch) -> Tensor:
-        """The decoder's embedding of each block's most salient token; the last of them, where several tie."""
-        is_best = batch.salience == batch.block_max(batch.salience)[batch.slot_of_token]
-        ids = batch.ids[batch.block_max(torch.arange(len(is_best), device=self.device) * is_best)]
-        if self.source_layout.identity != self.layout.identity:
-            words = [self.source_layout.text([token]) for token in ids.tolist()]
-            ids = self.reader.tensor([(self.layout.ids(word) or self.layout.sink)[-1] for word in words])
-        return self.reader.embed(ids)
 
     def load_memory(self, path: str | PathLike[str]) -> Memory:
         """Read a memory that `Memory.save` wrote. One made for another decoder is refused."""
@@ -133,7 +59,7 @@ class PicCompressorModel(PicPreTrainedModel):
         if not all(asked and not isinstance(asked, str) for asked in questions):
             raise ValueError("Each context needs a list of at least one question.")
         trees = [self.question_tree(asked, instruction) for asked in questions]
-        rows = [[self.layout.sink, *self._context_parts(context)] for context in contexts]
+        rows = [[self.layout.sink, *self.context_parts(context)] for context in contexts]
         self._check_trees(rows, trees, max_new_tokens)
         sizes = [sum(map(len, [*row, *tree.branches])) for row, tree in zip(rows, trees, strict=True)]
         answers: list[list[int]] = []
@@ -152,7 +78,7 @@ class PicCompressorModel(PicPreTrainedModel):
             prompt, lead = learned[:split], learned[split:]
         return Tree(prompt + self.layout.ids(QUESTION_LEAD), [self.layout.question(q) + lead for q in questions])
 
-    def _context_parts(self, context: Context) -> list[Part]:
+    def context_parts(self, context: Context) -> list[Part]:
         items = [] if context is None else context if isinstance(context, list | tuple) else [context]
         merged: list[Any] = []
         for item in items:
@@ -205,7 +131,7 @@ class PicCompressorModel(PicPreTrainedModel):
 
     def forward(
         self,
-        context: Sequence[Sequence[str]],
+        context: Sequence[Sequence[str | Tokens]],
         input_ids: Tensor,
         branch_ids: Tensor,
         labels: Tensor,
@@ -233,7 +159,7 @@ class PicCompressorModel(PicPreTrainedModel):
         each = torch.cat(losses)
         return CausalLMOutput(loss=each.sum() / (len(each) if num_items_in_batch is None else num_items_in_batch))
 
-    def _training_contexts(self, context: Sequence[Sequence[str]], ratios: Sequence[float]) -> list[Context]:
+    def _training_contexts(self, context: Sequence[Sequence[str | Tokens]], ratios: Sequence[float]) -> list[Context]:
         """Every row's texts are compressed together, so that gradients reach each of the joined memories."""
         rows = list(zip(context, ratios, strict=True))
         jobs = [(self.source_layout.tokenize(text), ratio) for texts, ratio in rows if ratio for text in texts]
@@ -250,21 +176,8 @@ class PicCompressorModel(PicPreTrainedModel):
             members = [numbers == number for number in range(1, int(numbers.max()) + 1)]
             trees.append(Tree(ids[numbers == TRUNK].tolist(), [ids[member][:-1].tolist() for member in members]))
             wanted += [row_labels[member][1:] for member in members]
-        rows = [[self.layout.sink, *self._context_parts(context)] for context in contexts]
+        rows = [[self.layout.sink, *self.context_parts(context)] for context in contexts]
         self._check_trees(rows, trees, 0)
         hidden, _, tips = read_trees(self.reader, self.embed, self.reader.read(rows), trees)
         index, targets = torch.cat([torch.arange(tip.states.start, tip.states.stop) for tip in tips]), torch.cat(wanted)
         return hidden[index[targets != IGNORE]], targets[targets != IGNORE].to(self.device)
-
-
-def batches(sizes: Sequence[int], limit: int) -> list[slice]:
-    """Consecutive runs whose sizes add up to at most `limit`; an item larger than that stands alone."""
-    runs: list[slice] = []
-    total = 0
-    for index, size in enumerate(sizes):
-        if not runs or total + size > limit:
-            runs.append(slice(index, index))
-            total = 0
-        runs[-1] = slice(runs[-1].start, index + 1)
-        total += size
-    return runs

@@ -17,7 +17,6 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTr
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file, logging
 
 from .adapters import match_ranks
-from .backbone import rotary_frequencies
 from .card import RECORD_NAME, TEMPLATE_NAME
 from .compressor import Compressor, depth
 from .configuration_pic import PicCompressorConfig
@@ -35,6 +34,7 @@ from .loading import (
 )
 from .publishing import PublishingMixin
 from .reader import Reader
+from .rotation import rotary_frequencies
 
 REBUILD_START = "\nRepeat the text:"
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from .attention import Packing, Pass
-from .backbone import Rotation, share_layers
+from .backbone import share_layers
+from .cells import Cells
 from .fingerprint import weights_state
 from .memory import Memory
 
@@ -26,20 +26,22 @@ class Past:
     values: Sequence[Tensor]
     positions: Tensor  # (rows, width)
     branches: Tensor  # (rows, width)
+    cells: Cells | None = None  # kv memories, which belong to the trunk
 
     @property
     def width(self) -> int:
         return self.positions.shape[1]
 
     def lengths(self) -> list[int]:
-        return (self.branches == TRUNK).sum(dim=1).tolist()
+        tokens = (self.branches == TRUNK).sum(dim=1).tolist()
+        return list(map(sum, zip(tokens, self.cells.slots, strict=True))) if self.cells else tokens
 
     def select(self, rows: list[int]) -> "Past":
         if rows == list(range(len(self.positions))):
             return self
         index = torch.tensor(rows, device=self.positions.device)
         keys, values = ([x.index_select(0, index) for x in states] for states in (self.keys, self.values))
-        return Past(keys, values, self.positions[index], self.branches[index])
+        return Past(keys, values, self.positions[index], self.branches[index], self.cells and self.cells.select(rows))
 
 
 class Reader:
@@ -67,7 +69,7 @@ class Reader:
                     Pass(Packing([len(ids)], self.model.device), keep_states=True),
                     self.tensor(range(len(ids))),
                 )
-                run.run(self.layers, self.embed(self.tensor(ids)), positions)
+                run.fill(self.layers, self.embed(self.tensor(ids)), positions)
                 cached = self._sink = state, Past(run.keys, run.values, positions[None], positions[None] * TRUNK)
         return cached[1]
 
@@ -92,63 +94,41 @@ class Reader:
                     positions[row].extend(range(at + skip, at + len(part)))
                 at += len(part)
 
-        past = self._place(sink, start, placed)
+        keys, values = ([x[:, :, :start].expand(len(rows), -1, -1, -1) for x in s] for s in (sink.keys, sink.values))
+        spots = sink.positions[:, :start].expand(len(rows), -1)
+        cells = Cells.place(placed, self.layers, sink.values[0]) if any(placed) else None
+        past = Past(keys, values, spots, spots * TRUNK, cells)
         packed = [position for row in positions for position in row]
         if not packed:
             return past
         inputs = torch.cat([e.to(self.model.device, self.model.dtype) for e in embeddings])
-        lengths = [len(row) for row in positions]
-        return self.extend(past, inputs, lengths, packed, [TRUNK] * len(packed), causal=not any(placed))[1]
-
-    def _place(self, sink: Past, start: int, placed: list[list[tuple[int, Memory]]]) -> Past:
-        """`start` tokens of the sink, then each row's kv slots with their keys turned to where they stand."""
-        spots = [[*range(start), *(at + i for at, memory in row for i in range(len(memory)))] for row in placed]
-        positions = pad_sequence([self.tensor(row) for row in spots], batch_first=True, padding_value=PADDING)
-        branches = positions.clamp(max=TRUNK)
-        if not any(placed):
-            keys, values = (
-                [x[:, :, :start].expand(len(placed), -1, -1, -1) for x in s] for s in (sink.keys, sink.values)
-            )
-            return Past(keys, values, positions, branches)
-
-        def gather(head: Tensor, slots: list[Tensor]) -> Tensor:
-            padding = positions.shape[1] - start - sum(s.shape[1] for s in slots)
-            blank = head.new_zeros(head.shape[1], padding, head.shape[3])
-            return torch.cat([head[0, :, :start], *(s.to(head) for s in slots), blank], dim=1)
-
-        def stack(rows: list[Tensor]) -> Tensor:
-            return rows[0][None] if len(rows) == 1 else torch.stack(rows)
-
-        # Layer by layer, so that the work stays in the processor's cache. The sink's keys are already in place.
-        rotation = Rotation(self.layers, (positions * (positions >= start))[:, None])
-        layered = [[(memory.keys.unbind(), memory.values.unbind()) for _, memory in row] for row in placed]
-        keys, values = (
-            [stack([gather(head, [m[kind][i] for m in row]) for row in layered]) for i, head in enumerate(heads)]
-            for kind, heads in enumerate((sink.keys, sink.values))
-        )
-        return Past([rotation(x) for x in keys], values, positions, branches)
+        run, spots, branches = self._pass(past, list(map(len, positions)), packed, [TRUNK] * len(packed), cells is None)
+        run.places = spots[:, start:]
+        run.fill(self.layers, inputs, self.tensor(packed))
+        return Past(run.keys, run.values, spots, branches, cells)
 
     def extend(
-        self,
-        past: Past,
-        embeddings: Tensor,
-        lengths: list[int],
-        positions: list[int],
-        branches: list[int],
-        causal: bool = False,
+        self, past: Past, embeddings: Tensor, lengths: list[int], positions: list[int], branches: list[int]
     ) -> tuple[Tensor, Past]:
-        """Read packed `embeddings`, `lengths[r]` of them in row r. Returns their last states, and the longer past.
+        """Read packed `embeddings`, `lengths[r]` of them in row r. Returns their last states, and the longer past."""
+        run, all_positions, all_branches = self._pass(past, lengths, positions, branches, causal=False)
+        hidden = run.run(self.layers, embeddings, self.tensor(positions))
+        return hidden, Past(run.keys, run.values, all_positions, all_branches, past.cells)
+
+    def _pass(
+        self, past: Past, lengths: list[int], positions: list[int], branches: list[int], causal: bool
+    ) -> tuple[Pass, Tensor, Tensor]:
+        """A pass after `past`, with the positions and branches of both.
 
         `causal` promises one trunk that sees all of the past, and spares the mask.
         """
-        packing, packed_positions = Packing(lengths, self.model.device), self.tensor(positions)
-        own_positions, own_branches = packing.pad(packed_positions), packing.pad(self.tensor(branches), PADDING)
+        packing = Packing(lengths, self.model.device)
+        own_positions, own_branches = packing.pad(self.tensor(positions)), packing.pad(self.tensor(branches), PADDING)
         all_positions = torch.cat([past.positions, own_positions], dim=1)
         all_branches = torch.cat([past.branches, own_branches], dim=1)
         visible = None
         if not causal:
             related = (all_branches[:, None] == TRUNK) | (all_branches[:, None] == own_branches[..., None])
             visible = related & (all_positions[:, None] <= own_positions[..., None])
-        run = Pass(packing, past.keys, past.values, visible, keep_states=True)
-        hidden = run.run(self.layers, embeddings, packed_positions)
-        return hidden, Past(run.keys, run.values, all_positions, all_branches)
+        run = Pass(packing, past.keys, past.values, visible, keep_states=True, cells=past.cells)
+        return run, all_positions, all_branches

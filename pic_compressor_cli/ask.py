@@ -1,26 +1,84 @@
 """`pic-compressor ask`"""
 
+import tempfile
+from pathlib import Path
+
+from pic_compressor import Memory, MemoryStore, PicCompressorModel
 from pic_compressor.blocks import count_slots
+from pic_compressor.store import Answer
+from pic_compressor.store.folders import is_store, sync
 from pic_compressor.window import check_sizes
 
-from .inputs import load_model, read_inputs
+from .inputs import compress_inputs, load_model, read_inputs, say
 from .options import AskOptions
+
+WHOLE_TOKENS = 512  # past this many, the segments that match answer better than the whole text does
+HIERARCHY_SHARE = 4  # a text too long for the window is compressed into this part of it
 
 
 def run(options: AskOptions) -> None:
-    context = read_inputs(options)
-    model = load_model(options)
-    if not options.uncompressed:
-        # Refuse before compressing, which for a book takes minutes.
-        ratio = model.config.ratio if options.ratio is None else options.ratio
-        sizes = [
-            (count_slots(tokens := len(model.source_layout.ids(item)), ratio, options.slots), tokens)
-            if isinstance(item, str)
-            else (len(item), item.num_tokens)
-            for item in context
-        ]
-        tree = model.question_tree([options.question], options.instruction)
-        reserved = len(model.layout.sink + tree.stem + tree.branches[0]) + options.max_new_tokens
-        check_sizes(model.window, sizes, reserved)
-        context = [model.compress(x, options.ratio, options.slots) if isinstance(x, str) else x for x in context]
+    if any(Path(name).is_dir() for name in options.files):
+        return show(ask_folder(options))
+    inputs, model = read_inputs(options.files), load_model(options)
+    tokens = [len(model.source_layout.ids(item)) if isinstance(item, str) else item.num_tokens for item in inputs]
+    texts = {name: item for name, item in zip(options.files, inputs, strict=True) if isinstance(item, str)}
+    has_memories = any(isinstance(item, Memory) for item in inputs)
+    is_plain = not (has_memories or options.uncompressed) and (options.ratio, options.slots) == (None, None)
+    if options.method == "retrieve" or (options.method == "auto" and is_plain and sum(tokens) > WHOLE_TOKENS):
+        if has_memories or options.slots is not None:
+            raise ValueError("--method retrieve searches text: it takes neither saved memories nor --slots.")
+        with tempfile.TemporaryDirectory() as scratch:
+            store = MemoryStore(scratch, model, options.ratio, compress=False)
+            for name, text in texts.items():
+                store.add(name, text)
+            answer = ask_store(store, options)
+        if answer.sources or options.method == "retrieve":
+            return show(answer)
+        say("No segment shares a word with the question, so the whole text is read.")
+    context = inputs if options.uncompressed else whole(model, inputs, tokens, options, may_shrink=is_plain)
     print(model.ask(options.question, context, options.max_new_tokens, options.instruction))
+
+
+def whole(
+    model: PicCompressorModel, inputs: list[str | Memory], tokens: list[int], options: AskOptions, may_shrink: bool
+) -> list[Memory]:
+    """Every input's memory. What cannot fit is refused before compressing, which for a book takes minutes."""
+    ratio, is_sized = model.config.ratio if options.ratio is None else options.ratio, options.ratio or options.slots
+    slots = [count_slots(count, ratio, options.slots) for count in tokens]
+    for at, item in enumerate(inputs):
+        if isinstance(item, Memory):
+            slots[at] = min(slots[at], len(item)) if is_sized else len(item)
+    tree = model.question_tree([options.question], options.instruction)
+    reserved = len(model.layout.sink + tree.stem + tree.branches[0]) + options.max_new_tokens
+    if may_shrink and sum(slots) + reserved > model.window:
+        ratio = max(ratio, sum(tokens) * HIERARCHY_SHARE / model.window)
+        slots = [count_slots(count, ratio, None) for count in tokens]
+        say(f"To fit the decoder's window, {sum(tokens):,} tokens are compressed at ratio {ratio:.0f}.")
+    check_sizes(model.window, list(zip(slots, tokens, strict=True)), reserved)
+    return compress_inputs(model, inputs, ratio if may_shrink else options.ratio, options.slots)
+
+
+def ask_folder(options: AskOptions) -> Answer:
+    if len(options.files) > 1 or options.method == "whole" or options.slots is not None:
+        raise ValueError("A folder or store is searched alone: it takes no other input, --method whole or --slots.")
+    model = load_model(options)
+    if is_store(options.files[0]):
+        return ask_store(MemoryStore(options.files[0], model, options.ratio), options)
+    with tempfile.TemporaryDirectory() as scratch:
+        store = MemoryStore(scratch, model, options.ratio, compress=False)
+        for problem in sync(store, options.files).refused:
+            say(f"Passed over: {problem}")
+        return ask_store(store, options)
+
+
+def ask_store(store: MemoryStore, options: AskOptions) -> Answer:
+    read = "text" if options.uncompressed else options.read
+    return store.ask(options.question, options.max_new_tokens, read, instruction=options.instruction)
+
+
+def show(answer: Answer) -> None:
+    if not answer.sources:
+        raise ValueError("Nothing matches the question: no document shares a word with it.")
+    print(answer.text, flush=True)
+    for source in answer.sources:
+        say(f"Source: {source.document_id}, characters {source.start} to {source.end}")

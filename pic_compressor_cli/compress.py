@@ -1,13 +1,11 @@
 """`pic-compressor compress`"""
 
-import operator
 import sys
-from functools import reduce
 from pathlib import Path
 
 from pic_compressor import Memory
 
-from .inputs import load_model, read_inputs
+from .inputs import compress_inputs, load_model, read_inputs
 from .options import CompressOptions
 
 
@@ -20,10 +18,8 @@ def run(options: CompressOptions) -> None:
             Memory.load(output)
         except ValueError as error:
             raise ValueError(f"{output} exists and is not a memory, so it was left as it is.") from error
-    inputs = read_inputs(options)
-    model = load_model(options)
-    memories = [model.compress(x, options.ratio, options.slots) if isinstance(x, str) else x for x in inputs]
-    memory = reduce(operator.add, memories)
+    inputs = read_inputs(options.files)
+    memory = Memory.join(compress_inputs(load_model(options), inputs, options.ratio, options.slots))
     memory.save(output)
     size = f"{len(memory):,} slots, {memory.nbytes / 1e6:.2f} MB"
     print(f"{output}: {memory.num_tokens:,} tokens in {size}", file=sys.stderr)

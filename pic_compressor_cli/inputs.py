@@ -9,9 +9,9 @@ import torch
 
 import pic_compressor
 from pic_compressor import Memory, PicCompressorModel
-from pic_compressor.files import decode
+from pic_compressor.files import CONVERTERS, check_length, decode, read_document
 
-from .options import AskOptions, CompressOptions, ModelOptions
+from .options import ModelOptions
 
 SHIPPED = {"kv": pic_compressor.DEFAULT_CHECKPOINT, "embeddings": pic_compressor.EMBEDDINGS_CHECKPOINT}
 HEADER_BYTES = 10
@@ -34,23 +34,35 @@ def is_safetensors(header: bytes) -> bool:
     return header[4:HEADER_BYTES] == b'\0\0\0\0{"'
 
 
-def read_inputs(options: AskOptions | CompressOptions) -> list[str | Memory]:
+def read_inputs(names: list[str]) -> list[str | Memory]:
     """Texts and memories, told apart by their contents. Read before the model, so that a bad file fails quickly."""
-    inputs = [_read_standard_input() if name == "-" else _read_file(name) for name in options.files]
-    if (options.ratio, options.slots) != (None, None) and not any(isinstance(item, str) for item in inputs):
-        raise ValueError("A saved memory keeps its size. Compress its text to get another ratio.")
-    return inputs
+    return [_read_standard_input() if name == "-" else _read_file(name) for name in names]
+
+
+def compress_inputs(
+    model: PicCompressorModel, inputs: list[str | Memory], ratio: float | None, slots: int | None = None
+) -> list[Memory]:
+    """A saved memory stays as it is, unless a size is given."""
+    is_sized = (ratio, slots) != (None, None)
+    return [model.compress(item, ratio, slots) if is_sized or isinstance(item, str) else item for item in inputs]
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def _read_file(name: str) -> str | Memory:
+    if Path(name).suffix.lower() in CONVERTERS:
+        return read_document(name)
     with open(name, "rb") as file:
-        return Memory.load(name) if is_safetensors(file.peek()) or name.endswith(".memory") else decode(file, name)
+        is_memory = is_safetensors(file.peek()) or name.endswith(".memory")
+        return Memory.load(name) if is_memory else check_length(decode(file, name), name)
 
 
 def _read_standard_input() -> str | Memory:
     stream: Any = sys.stdin.buffer
     if not is_safetensors(stream.peek()):
-        return decode(stream, "Standard input")
+        return check_length(decode(stream, "Standard input"), "Standard input")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "standard-input")
         path.write_bytes(stream.read())

@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 DTYPES = ("float32", "bfloat16", "float16")
+READS = ("memory", "mixed", "text")
 
 
 def option(help: str, default: Any = None, **settings: Any) -> Any:
@@ -37,24 +38,81 @@ class CompressOptions(ModelOptions):
     Several inputs are joined in order.
     """
 
-    files: list[str] = option("text files or saved memories; - is standard input", MISSING)
+    files: list[str] = option("documents or saved memories; - is standard input", MISSING)
     output: str | None = option("the file to write (default: the input's name plus .memory)", short=["-o"])
     slots: int | None = option("a number of slots for each text, in place of a ratio")
 
 
 @dataclass(kw_only=True)
 class AskOptions(ModelOptions):
-    """Answer a question from text or saved memories.
+    """Answer a question from documents, saved memories, a folder or a store.
 
-    Only the answer goes to standard output.
+    Only the answer goes to standard output; its sources, if it was searched for, go to standard error.
     """
 
-    files: list[str] = option("text files or saved memories; - is standard input", MISSING)
+    files: list[str] = option("documents or saved memories, or one folder or store; - is standard input", MISSING)
     question: str = option("what to ask", MISSING)
     slots: int | None = option("a number of slots for each text, in place of a ratio")
     max_new_tokens: int = option("the longest answer", 32)
     instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
     uncompressed: bool = option("read text files as they are", False)
+    method: str = option(
+        "retrieve: read the segments that match; whole: read everything; auto: retrieve from long texts",
+        "auto",
+        choices=("auto", "retrieve", "whole"),
+    )
+    read: str | None = option("how retrieved segments are read; mixed takes the best as text", choices=READS)
+
+
+@dataclass(kw_only=True)
+class IndexOptions(ModelOptions):
+    """Keep a store in step with files and folders.
+
+    Only what has changed is compressed again. Run it under `accelerate launch` to use several processes.
+    """
+
+    files: list[str] = option("files and folders; none are needed to rebuild a store or finish it", MISSING, nargs="*")
+    store: str = option("the store's folder", "pic-store")
+    budget: str | None = option("disk for the store, such as 2GB or none; memories are then made on first use")
+    bits: int | None = option("for each stored number (default: 8)", choices=(8, 16))
+    remove: bool = option("remove these documents, or all from these folders, and add nothing", False)
+    rebuild: bool = option("compress the stored texts again, for this model, ratio and bits", False)
+
+
+@dataclass(kw_only=True)
+class ChatOptions(ModelOptions):
+    """Talk with the model within a fixed budget, optionally about a document.
+
+    An empty input (Ctrl-D) ends it. Ctrl-C drops the reply that is being written.
+    """
+
+    document: str | None = option("a file, saved memory or store", MISSING, nargs="?")
+    history: str | None = option("a file from which the chat resumes, and to which it is saved after each reply")
+    system: str | None = option("the system prompt")
+    budget: int | None = option("the most positions that the decoder reads (default: 2048)")
+    max_new_tokens: int | None = option("the longest reply (default: an eighth of the budget)")
+
+
+@dataclass(kw_only=True)
+class SummarizeOptions(ModelOptions):
+    """Summarise a document: its sections first, then the whole."""
+
+    file: str = option("a document; - is standard input", MISSING)
+    sections: bool = option("also print each section's summary, with its characters", False)
+    section_tokens: int = option("the longest section", 1024)
+    max_new_tokens: int = option("the longest summary", 96)
+    uncompressed: bool = option("read the text as it is", False)
+
+
+@dataclass(kw_only=True)
+class ExportOptions(ModelOptions):
+    """Write documents' memories and a question as the tensor that vLLM takes as prompt_embeds."""
+
+    model: str = option("an embeddings checkpoint's folder or Hub id", "embeddings")
+    files: list[str] = option("documents or saved memories; - is standard input", MISSING)
+    question: str = option("what to ask", MISSING)
+    output: str = option("the safetensors file to write", "prompt.safetensors", short=["-o"])
+    instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
 
 
 @dataclass(kw_only=True)
@@ -87,9 +145,10 @@ class TrainOptions(DataOptions):
     output_dir: str = option("where the checkpoint goes", "runs/pic")
     resume: bool = option("go on from the last whole checkpoint in the output folder", False)
     objective: str = option(
-        "distill: match the decoder reading the text; pretrain: rebuild and continue it; qa: answer questions",
+        "distill: match the decoder reading the text; pretrain: rebuild and continue it; qa: answer questions; "
+        "prompt: train only the task prompt, on questions about plain text",
         "distill",
-        choices=("distill", "pretrain", "qa"),
+        choices=("distill", "pretrain", "qa", "prompt"),
     )
     base: str | None = option("the frozen model (default: HuggingFaceTB/SmolLM2-135M-Instruct)")
     base_revision: str | None = option("its commit, branch or tag")
@@ -100,10 +159,13 @@ class TrainOptions(DataOptions):
     init_from: str | None = option("go on training this checkpoint; kv and embeddings name the shipped ones")
     carrier: str | None = option("what a slot is (default: kv)", choices=("kv", "embeddings"))
     mask: str | None = option("PIC's mask or PCC's (default: block)", choices=("block", "global"))
-    form: str | None = option("plain is the paper's form (default: corrected)", choices=("corrected", "plain"))
+    form: str | None = option(
+        "how slots are made (default: selected for kv, else corrected); plain is the paper's",
+        choices=("selected", "corrected", "plain"),
+    )
     blocks: str | None = option("how segments are cut (default: salient)", choices=("equal", "dense", "salient"))
     segment_size: int | None = option("the most tokens that attend to each other (default: 256)")
-    compressor_layers: int | None = option("layers of an embeddings compressor (default: 6; all in the plain form)")
+    compressor_layers: int | None = option("that memory tokens run through (default: 6; all in the plain form)")
     lora_rank: int | None = option("of the compressor's adapter (default: 16)")
     ratios: tuple[float, ...] = option("each example draws one; the first is the checkpoint's default", (4,))
     group_sizes: tuple[int, ...] = option("each example joins one of these numbers of passages", (1, 1, 1, 2, 4))
@@ -112,6 +174,9 @@ class TrainOptions(DataOptions):
     )
     answer_lead: str = option("qa: the words from which the prompt's part after the question starts", "Short answer:")
     prompt_from: str | None = option("take the task prompt of this checkpoint")
+    text_data: tuple[str, ...] = option("texts on which to distil beside the objective, to keep general behaviour", ())
+    chat_data: tuple[str, ...] = option("the same for conversations, in a column named messages", ())
+    extra_share: float = option("examples from each of those two's sources, as a share of the objective's", 0.06)
     rarity_data: tuple[str, ...] = option("more text on which to count how rare each token is", ())
     eval_size: int = option("held-out questions, or six times the held-out segments; 0 skips the evaluation", 300)
     half_weights: bool = option("store the trained weights in 16 bits", False)
@@ -122,6 +187,10 @@ class TrainOptions(DataOptions):
 COMMANDS: dict[str, type] = {
     "compress": CompressOptions,
     "ask": AskOptions,
+    "index": IndexOptions,
+    "chat": ChatOptions,
+    "summarize": SummarizeOptions,
+    "export": ExportOptions,
     "train": TrainOptions,
     "evaluate": EvaluateOptions,
 }

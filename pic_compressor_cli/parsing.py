@@ -22,7 +22,7 @@ def add_options(parser: argparse.ArgumentParser, options: type) -> None:
         if kind is bool:
             settings.update(nargs="?", const=True, type=boolean, metavar="true|false")
         elif get_origin(kind) in (list, tuple):
-            settings.update(nargs="+", type=get_args(kind)[0])
+            settings = {"nargs": "+", "type": get_args(kind)[0], **settings}
         else:
             settings["type"] = kind
         if option.default is MISSING:

@@ -1,8 +1,9 @@
 """`pic-compressor train`"""
 
+import math
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,13 @@ import torch
 from transformers import HfArgumentParser, TrainingArguments, set_seed
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
-from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
+from pic_compressor.data import (
+    hold_out_conversations,
+    hold_out_passages,
+    hold_out_texts,
+    load_conversations,
+    load_texts,
+)
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
 from pic_compressor.results import table
 from pic_compressor.training.trainer import last_whole_checkpoint
@@ -45,11 +52,17 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     args = training_arguments(options, trainer_flags)
     checkpoint = resume_point(options, args)
     mix = training.Mix(options.ratios, options.group_sizes, args.seed)
-    is_qa = options.objective == "qa"
+    is_qa = options.objective in ("qa", "prompt")
     data: Any = sources.passages(options, "train") if is_qa else sources.texts(options, "train")
     held_out: Any
     data, held_out = hold_out_passages(data) if is_qa else hold_out_texts(data)
     wider_text = [text for source in options.rarity_data for text in load_texts(source)]
+
+    extras: list[Any] = [(training.distillation_examples, load_texts(source)) for source in options.text_data]
+    extras += [
+        (training.dialogue_examples, hold_out_conversations(load_conversations(source))[0])
+        for source in options.chat_data
+    ]
 
     set_seed(args.seed)
     model = build_model(options, args, checkpoint)
@@ -70,8 +83,13 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     if is_qa and options.prompt_steps and lacks_prompt:
         say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
         training.train_prompt(model, data, args, options.prompt_steps, description(options), options.answer_lead)
+    if options.objective == "prompt":
+        return save(model, options, args)
     if not (examples := EXAMPLES[options.objective](model, data, mix)):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
+    count, singles = math.ceil(options.extra_share * len(examples)), replace(mix, group_sizes=(1,))
+    for make, items in extras:
+        examples += training.sample_examples(make, model, items, singles, count)
 
     trainer = training.PicTrainer(model, args, description(options), train_dataset=examples)
     announce(model, trainer, len(examples))
@@ -79,10 +97,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     if not args.should_save:
         return
-    model.eval()
-    if options.half_weights:
-        model.round_weights()
-    model.save_pretrained(args.output_dir)
+    save(model, options, args)
     if options.eval_size:
         ratio = model.config.ratio
         result = (
@@ -96,6 +111,12 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     if args.push_to_hub:
         trainer.push_to_hub()
     say(args, f"The checkpoint and its card are in {args.output_dir}.")
+
+
+def save(model: PicCompressorModel, options: TrainOptions, args: TrainingArguments) -> None:
+    if options.half_weights:
+        model.round_weights()
+    model.eval().save_pretrained(args.output_dir, is_main_process=args.should_save)
 
 
 def training_arguments(options: TrainOptions, flags: list[str]) -> TrainingArguments:
@@ -148,11 +169,13 @@ def announce(model: PicCompressorModel, trainer: training.PicTrainer, examples: 
 def description(options: TrainOptions) -> dict[str, Any]:
     """What the card says of the run. It names no local path."""
     hub_id = None if os.path.exists(sources.source(options)) else options.data
+    extra_share = options.extra_share * len([*options.text_data, *options.chat_data])
     return {
         "data": options.data_name or hub_id,
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
+        **({"distilled_share": round(extra_share, 3)} if extra_share else {}),
     }
 
 

@@ -10,6 +10,7 @@ from ..graph import Links, Prior
 from ..heavy_hitters import NUM_EXPERTS, NUM_FEATURES, Counts
 from . import counts as count_kernels
 from . import edges as edge_kernels
+from .decoding import decode as decode
 
 
 def _arrays(tensors: Iterable[Tensor]) -> tuple[np.ndarray, ...]:

@@ -1,6 +1,14 @@
 """Training a compressor: examples for each objective, and the trainer."""
 
-from .examples import Mix, PicCollator, distillation_examples, pretraining_examples, qa_examples
+from .examples import (
+    Mix,
+    PicCollator,
+    dialogue_examples,
+    distillation_examples,
+    pretraining_examples,
+    qa_examples,
+    sample_examples,
+)
 from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
 from .trainer import PicTrainer
 
@@ -9,10 +17,12 @@ __all__ = [
     "PicCollator",
     "PicTrainer",
     "copy_prompt",
+    "dialogue_examples",
     "distillation_examples",
     "estimate",
     "fit_rarity",
     "pretraining_examples",
     "qa_examples",
+    "sample_examples",
     "train_prompt",
 ]

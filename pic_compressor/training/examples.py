@@ -4,16 +4,16 @@ An example is a dict of `PicCompressorModel.forward`'s arguments for one row.
 """
 
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..blocks import segment_edges
-from ..data import Passage
+from ..blocks import Tokens, segment_edges
+from ..data import Conversation, Passage
 from ..layout import MAX_CHARACTERS
 from ..modeling_pic import IGNORE, PicCompressorModel
 from ..reader import PADDING, TRUNK
@@ -27,10 +27,11 @@ CONTINUATION_TOKENS = 48
 QUOTES = 3
 QUOTE_TOKENS = 24
 MIN_TOKENS = 8
+REPLY_TOKENS = 96
 
 
 def example(
-    context: list[str], ratio: float, stem: list[int], branches: list[Branch], distill: bool = False
+    context: Sequence[str | Tokens], ratio: float, stem: list[int], branches: list[Branch], distill: bool = False
 ) -> Example:
     ids, numbers, labels = list(stem), [TRUNK] * len(stem), [IGNORE] * len(stem)
     for number, (given, scored) in enumerate(branches, start=1):
@@ -39,6 +40,10 @@ def example(
         labels += [IGNORE] * len(given) + scored
     row = {"input_ids": ids, "branch_ids": numbers, "labels": labels}
     return {"context": context, "ratio": float(ratio), "distill": distill, **row}
+
+
+def context_characters(row: Example) -> int:
+    return sum(len(text if isinstance(text, str) else text.text) for text in row["context"])
 
 
 class PicCollator:
@@ -137,3 +142,32 @@ def distillation_examples(model: PicCompressorModel, texts: Sequence[str], mix: 
         row = example([text], rng.choice(mix.ratios), [], branches + continuation, distill=True)
         examples.append({**row, "quotes": len(branches)})
     return examples
+
+
+def dialogue_examples(model: PicCompressorModel, conversations: Sequence[Conversation], mix: Mix) -> list[Example]:
+    """Match the decoder reading a conversation's earlier turns, in the chat template, on the turns that follow."""
+    rng, examples = random.Random(mix.seed), []
+    for messages in conversations:
+        if starts := [at for at, message in enumerate(messages[:-1]) if at and message["role"] == "user"]:
+            at = rng.choice(starts[len(starts) // 3 : len(starts) * 2 // 3 + 1])
+            earlier, later = model.layout.turns(messages[:at]), model.layout.turns(messages[at:]).ids[:REPLY_TOKENS]
+            context = earlier if model.source_layout.identity == model.layout.identity else earlier.text
+            examples.append(example([context], rng.choice(mix.ratios), [], [(later[:1], later[1:])], distill=True))
+    return examples
+
+
+def sample_examples(
+    make: Callable[[PicCompressorModel, Any, Mix], list[Example]],
+    model: PicCompressorModel,
+    items: Sequence[Any],
+    mix: Mix,
+    count: int,
+) -> list[Example]:
+    """Up to `count` examples from items drawn at random, without the cost of making them all."""
+    rng = random.Random(mix.seed)
+    examples: list[Example] = []
+    for item in rng.sample(items, len(items)):
+        if len(examples) >= 2 * count:
+            break
+        examples += make(model, [item], replace(mix, seed=rng.getrandbits(32)))
+    return rng.sample(examples, min(count, len(examples)))

@@ -18,7 +18,7 @@ from ..data import Passage
 from ..layout import ANSWER_LEAD
 from ..modeling_pic import PicCompressorModel
 from ..salience import count_rarity
-from .examples import AS_TEXT, Mix, qa_examples
+from .examples import AS_TEXT, Mix, context_characters, qa_examples
 from .trainer import RATE_FACTORS, PicTrainer, last_whole_checkpoint
 
 RARITY_CHARACTERS = 800  # counted as one document: about a paragraph
@@ -88,7 +88,7 @@ def estimate(trainer: Trainer) -> Estimate:
     """Time a few batches forward and backward, and measure memory on the longest. No weight changes."""
     model, args, rows = trainer.model, trainer.args, trainer.train_dataset
     size, rng = min(args.per_device_train_batch_size, len(rows)), random.Random(args.seed)
-    longest = sorted(rows, key=lambda row: sum(map(len, row["context"])))[-size:]
+    longest = sorted(rows, key=context_characters)[-size:]
     if args.activation_checkpointing:
         model.activation_checkpointing_enable()
     model.train()

@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from .examples import PicCollator
+from .examples import PicCollator, context_characters
 
 # Multiples of `learning_rate`, by the end of a parameter's name. LoRA has 1.
 RATE_FACTORS = {
@@ -20,12 +20,21 @@ RATE_FACTORS = {
     "salience_weight": 40,
     "gain": 10,
     "memory_token": 2,
+    "head_score": 150,
+    "feature_score": 30,
+    "shared_score": 20,
+    "memory_score": 0.5,
+    "token_down": 1,
+    "memory_down": 1,
+    "up": 0.5,
+    "scale": 3,
+    "shift": 3,
 }
 HEAD_FACTOR = 2
 RECORDED_ARGUMENTS = ("learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "bf16", "fp16", "seed")
 
 
-def rate_factor(name: str) -> int:
+def rate_factor(name: str) -> float:
     return 1 if ".lora_" in name or ".factors." in name else RATE_FACTORS.get(name.rpartition(".")[2], HEAD_FACTOR)
 
 
@@ -57,7 +66,7 @@ class PicTrainer(Trainer):
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:  # type: ignore[has-type]
-            groups: dict[tuple[int, bool], list[torch.Tensor]] = {}
+            groups: dict[tuple[float, bool], list[torch.Tensor]] = {}
             for name, parameter in (model or self.model).named_parameters():
                 if parameter.requires_grad:
                     groups.setdefault((rate_factor(name), name.endswith(".weight")), []).append(parameter)
@@ -77,7 +86,7 @@ class PicTrainer(Trainer):
             return super()._get_train_sampler(train_dataset)
         # The context is most of the work, and Trainer would count only `input_ids`. A token is about 4 characters.
         rows = self.train_dataset if train_dataset is None else train_dataset
-        lengths = [sum(map(len, row["context"])) // 4 + len(row["input_ids"]) for row in rows]
+        lengths = [context_characters(row) // 4 + len(row["input_ids"]) for row in rows]
         return LengthGroupedSampler(self.args.train_batch_size * self.args.gradient_accumulation_steps, lengths=lengths)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:

@@ -1,6 +1,8 @@
 """The method written the slow way, on the stock model: one dense mask over Z = [sink, X, M], and loops."""
 
 import copy
+import functools
+import math
 from itertools import pairwise
 
 import torch
@@ -31,7 +33,7 @@ def rms(x):
 
 
 def segment_slots(model, segment):
-    """One segment's slots, laid out as in a `Memory`."""
+    """One segment's slots, laid out as in a `Memory`. For the selected form, also each cell's owner and place."""
     compressor, config, sink = model.compressor, model.config, len(model.layout.sink)
     stock = copy.deepcopy(model.decoder.model)
     stock.set_attn_implementation("eager")
@@ -49,9 +51,10 @@ def segment_slots(model, segment):
         if isinstance(ours, CompressorLinear) and (factors := ours.base_layer.factors):
             delta = factors[1].weight @ factors[0].weight
             stock.get_submodule(name).register_forward_hook(lambda _, x, y, d=delta: y + is_memory * (x[0] @ d.T))
-    inputs = []
+    inputs, outputs = [], []
     for layer in stock.layers:
         layer.input_layernorm.register_forward_hook(lambda _, x, y: inputs.append(y[0]))
+        layer.register_forward_hook(lambda _, x, y: outputs.append(y[0]))
     last = stock(
         inputs_embeds=torch.cat([stock.embed_tokens(torch.tensor(model.layout.sink)), words, tokens])[None],
         attention_mask=dense_mask(sink, segment.edges.tolist(), config.mask),
@@ -63,12 +66,14 @@ def segment_slots(model, segment):
         anchors = [max(range(b.start, b.stop), key=lambda i: (segment.salience[i], i)) for b in blocks]
         return converted if config.form == "plain" else converted + words[anchors]
 
+    if config.form == "selected":
+        memory = stock.norm(outputs[len(compressor.model.layers) - 1])[sink + length :]
+        return selected_cells(compressor.selector, stock, [x[sink : sink + length] for x in inputs], memory, segment)
+
     layers = []
     for layer, writer, x in zip(stock.layers, compressor.writers, inputs, strict=True):
-        attention, context, memory = layer.self_attn, x[sink : sink + length], x[sink + length :]
-        projections = attention.k_proj, attention.v_proj
-        keys, values = (F.linear(context, p.weight, p.bias).view(length, -1, attention.head_dim) for p in projections)
-        keys = getattr(attention, "k_norm", torch.nn.Identity())(keys)
+        context, memory = x[sink : sink + length], x[sink + length :]
+        keys, values = states_of(layer.self_attn, context)
         scores = rms(context) @ writer.score.T + salience[:, None] * writer.salience_weight
         codes, pair = writer.down(rms(memory)).chunk(2, -1), []
         for kind, (states, up) in enumerate([(keys, writer.key_up), (values, writer.value_up)]):
@@ -78,18 +83,80 @@ def segment_slots(model, segment):
     return torch.stack(layers)
 
 
+def states_of(attention, x):
+    """Keys free of position, and values: each (tokens, heads, head size)."""
+    projections = attention.k_proj, attention.v_proj
+    keys, values = (F.linear(x, p.weight, p.bias).view(len(x), -1, attention.head_dim) for p in projections)
+    return getattr(attention, "k_norm", torch.nn.Identity())(keys), values
+
+
+def selected_cells(selector, stock, inputs, memory, segment):
+    layers, heads = selector.head_score.shape
+    length, z = len(segment.ids), [0, *((segment.salience - 5) / 4).tolist(), 0]
+    ratio, memory = length / segment.slots, rms(memory).repeat_interleave(torch.tensor(segment.edges).diff(), dim=0)
+    features = torch.tensor(
+        [[z[t + 1], z[t], z[t + 2], math.exp(-(length - 1 - t) / 4), math.exp(-t / 2)] for t in range(length)]
+    )
+    cells = {}
+    for layer, x in enumerate(map(rms, inputs)):
+        states = torch.stack(states_of(stock.layers[layer].self_attn, inputs[layer]), dim=2)
+        codes = x @ selector.token_down[layer].T + memory @ selector.memory_down[layer].T
+        corrections = (codes @ selector.up[layer]).view_as(states)
+        for head in range(heads):
+            owner, by_states = layer * heads + head, x @ selector.token_score[layer, head]
+            by_states = by_states + memory @ selector.memory_score[layer, head]
+            scores = features @ (selector.feature_score[layer, head] + selector.shared_score)
+            scores = scores + selector.head_score[layer, head] + by_states - by_states.mean()
+            for t, state in enumerate(states[:, head]):
+                size = torch.stack([torch.tensor(1.0), state[1].square().mean().sqrt()])[:, None]
+                change = selector.scale[owner] * state + size * (corrections[t, head] + selector.shift[owner])
+                cells[t, owner] = scores[t].item(), state + math.log(ratio, 4) * change
+    kept = sorted(sorted(cells, key=lambda cell: (-cells[cell][0], cell))[: segment.slots * layers * heads])
+    slots = torch.stack([cells[cell][1] for cell in kept]).unflatten(0, (-1, layers, heads)).permute(1, 3, 2, 0, 4)
+    return slots, [owner for _, owner in kept], [segment.first_slot + (t + 0.5) / ratio - 0.5 for t, _ in kept]
+
+
+@functools.cache
+def eager_copy(decoder):
+    decoder = copy.deepcopy(decoder)
+    decoder.set_attn_implementation("eager")
+    return decoder
+
+
 def logits(model, parts):
-    """The stock decoder reads the parts one after another. Returns the last part's logits."""
-    decoder, cache, at = model.decoder, DynamicCache(), 0
+    """The stock decoder reads the parts one after another. Returns the last part's logits.
+
+    Every head's cache holds every cell of a kv memory, under a mask that hides those of other heads.
+    """
+    decoder, cache, at = eager_copy(model.decoder), DynamicCache(), 0
+    heads, config = decoder.config.num_key_value_heads, decoder.config
+    bias = torch.zeros(config.num_hidden_layers, heads, 0)
+
+    def mask(attention, args, kwargs):
+        width = kwargs["hidden_states"].shape[1]
+        causal = torch.full((heads, width, width), -torch.inf).triu(1)
+        own = torch.cat([bias[attention.layer_idx][:, None].expand(-1, width, -1), causal], dim=-1)
+        return args, {**kwargs, "attention_mask": own.repeat_interleave(config.num_attention_heads // heads, 0)[None]}
+
+    hooks = [layer.self_attn.register_forward_pre_hook(mask, with_kwargs=True) for layer in decoder.model.layers]
     for part in parts:
         if isinstance(part, Memory) and part.carrier == "kv":
-            cos, sin = decoder.model.rotary_emb(part.keys, torch.arange(at, at + len(part))[None])
-            for layer, (keys, values) in enumerate(zip(part.keys, part.values, strict=True)):
-                cache.update(apply_rotary_pos_emb(keys[None], keys[None], cos, sin)[1], values[None], layer)
+            routes = part.full_routes()
+            keys, values = (x.flatten(0, 2).expand(1, heads, -1, -1) for x in (part.keys, part.values))
+            cos, sin = decoder.model.rotary_emb(keys, at + routes.places.flatten()[None])
+            turned = apply_rotary_pos_emb(keys, keys, cos, sin)[1] / decoder.model.rotary_emb.attention_scaling
+            for layer in range(len(bias)):
+                cache.update(turned, values, layer)
+            is_own = routes.owners.flatten() == torch.arange(len(bias) * heads).view(-1, heads, 1)
+            new = torch.where(is_own, 0.0 if routes.gates is None else routes.gates.flatten(), -torch.inf)
         else:
             embeddings = part.embeddings if isinstance(part, Memory) else model.embed(part)
-            output = decoder(inputs_embeds=embeddings[None], cache=cache).logits[0]
-        at += len(part)
+            positions = torch.arange(at, at + len(part))[None]
+            output = decoder(inputs_embeds=embeddings[None], position_ids=positions, cache=cache).logits[0]
+            new = torch.zeros(len(bias), heads, len(part))
+        bias, at = torch.cat([bias, new], dim=-1), at + len(part)
+    for hook in hooks:
+        hook.remove()
     return output
 
 

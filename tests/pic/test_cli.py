@@ -1,11 +1,14 @@
 import io
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 from transformers import AutoModel
 
+from pic_compressor import prompt_embeds, summarize
 from pic_compressor_cli.__main__ import main
 
 from . import tiny
@@ -32,7 +35,7 @@ def run(capsys, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("command", ["", "compress", "ask", "train", "evaluate"])
+@pytest.mark.parametrize("command", ["", "compress", "ask", "index", "chat", "train"])
 def test_help_loads_no_model_library(python, command):
     script = "import sys; sys.modules.update(torch=None, transformers=None)\n"
     script += "from pic_compressor_cli.__main__ import main; main()"
@@ -47,7 +50,7 @@ def test_ask_prints_only_the_answer_from_any_kind_of_input(run, checkpoint):
     for name, stdin in [("a.txt", b""), ("a.txt.memory", b""), ("piped", b""), ("-", Path("piped").read_bytes())]:
         assert run(f"ask {name} Who? --model", checkpoint, stdin=stdin)[:2] == expected
     assert run("compress piped a.txt -o piped --slots 3 --model", checkpoint)[0] == 0
-    assert len(model.load_memory("piped")) == len(model.compress(TEXT)) + 3
+    assert len(model.load_memory("piped")) == 6
     assert run("ask a.txt Who? --uncompressed --model", checkpoint)[1] == model.ask("Who?", TEXT) + "\n"
 
 
@@ -57,7 +60,16 @@ def test_ask_prints_only_the_answer_from_any_kind_of_input(run, checkpoint):
         ("ask - Who?", "Standard input is empty"),
         ("ask missing.txt Who?", "No such file"),
         ("ask a.txt Who? --ratio 0.5", "at least 1"),
-        ("ask book.txt Who?", "Compressed at ratio"),
+        ("ask book.txt Who? --ratio 2", "Compressed at ratio"),
+        ("ask book.txt Who? --uncompressed", "Compressed at ratio"),
+        ("ask book.txt Who? --method retrieve", "Nothing matches"),
+        ("index", "no store in pic-store"),
+        ("index missing", "No such file"),
+        ("index torn.memory", "torn.memory is empty"),
+        ("index a.txt --budget 1,5GB", "such as 500MB"),
+        ("chat --history a.txt", "not a PIC chat"),
+        ("export a.txt Who?", "--model embeddings"),
+        ("export a.txt Who? -o a.txt", "left as it is"),
         ("ask torn.memory Who?", "torn.memory is damaged"),
         ("ask a.txt Who? --device nothing", "device nothing"),
         ("compress -", "--output"),
@@ -74,10 +86,60 @@ def test_bad_input_gets_one_line_and_loses_nothing(run, checkpoint, command, mes
     assert Path("a.txt").read_text() == TEXT
 
 
+def test_ask_searches_a_long_text_and_falls_back_on_its_hierarchy(run, checkpoint):
+    book = tiny.text(1500) + "\n\nThe zebra was blue.\n\n" + tiny.text(1500, 1)
+    Path("book.txt").write_text(book)
+    status, out, err = run("ask book.txt zebras? --model", checkpoint)
+    start, end = map(int, re.search(r"Source: book.txt, characters (\d+) to (\d+)", err).groups())
+    assert status == 0 and "zebra" in book[start:end] and "Source" not in out
+    status, _, err = run("ask book.txt Who? --model", checkpoint)
+    assert status == 0 and "whole text is read" in err and "compressed at ratio" in err
+
+
+def test_index_states_the_disk_reports_bad_files_and_serves_ask_and_chat(run, checkpoint):
+    Path("notes").mkdir()
+    for name, data in {"a.txt": tiny.text(900).encode(), "z.md": b"The zebra.", "b.bin": bytes(range(256))}.items():
+        Path("notes", name).write_bytes(data)
+    status, _, err = run("index notes --model", checkpoint)
+    assert status == 0 and "b.bin is not text" in err and "2 added" in err
+    assert err.index("memories will take") < err.index("holds 2 documents")
+    assert "2 unchanged" in run("index notes --model", checkpoint)[2]
+    stored, loose = (run(f"ask {folder} zebra? --model", checkpoint) for folder in ("pic-store", "notes"))
+    assert stored[:2] == loose[:2] and "z.md, characters 0 to 10" in stored[2]
+    assert run("chat pic-store --model", checkpoint, stdin=b"zebra?\n")[0] == 0
+    assert run("index notes/z.md --remove --model", checkpoint)[0] == 0
+    assert run("ask pic-store zebra? --model", checkpoint)[:2] == (1, "")
+
+
+def test_chat_resumes_from_its_history(run, checkpoint):
+    command = "chat a.txt --max_new_tokens 5 --history"
+    whole = run(f"{command} one --model", checkpoint, stdin=b"the mill\n\nthe river\n")[1]
+    parts = [run(f"{command} two --model", checkpoint, stdin=line)[1] for line in (b"the mill\n", b"the river\n")]
+    assert whole.strip() and whole == "".join(parts)
+    assert "not about book.txt" in run("chat book.txt --history two --model", checkpoint)[2]
+
+
+def test_summarize_and_export_print_and_write_what_the_functions_give(run, base, checkpoint):
+    model = AutoModel.from_pretrained(checkpoint)
+    out = run("summarize a.txt --section_tokens 48 --max_new_tokens 6 --model", checkpoint)[1]
+    assert out == summarize(model, TEXT, 6, 48).text + "\n"
+    (model := tiny.make_model(base, carrier="embeddings")).save_pretrained("pic")
+    assert run("export a.txt Who? --model pic")[0] == 0
+    assert load_file("prompt.safetensors")["prompt_embeds"].equal(prompt_embeds(model, "Who?", model.compress(TEXT)))
+
+
+def test_train_mixes_in_texts_and_conversations(run, base):
+    turns = [{"role": role, "content": "the mill"} for role in ["system", *["user", "assistant"] * 2]]
+    Path("chats.jsonl").write_text("\n".join([json.dumps({"messages": turns})] * 20))
+    flags = "--objective qa --group_sizes 1 --prompt_steps 0 --max_steps 1 --eval_size 0 --extra_share 0.5"
+    status, _, err = run(f"train --data qa.jsonl --text_data book.txt --chat_data chats.jsonl {flags} --base", base)
+    assert status == 0 and "20 examples" in err
+
+
 def test_train_from_text_announces_evaluates_and_writes_a_card(run, base):
     status, out, err = run("train --data book.txt --segment_size 24 --max_steps 2 --eval_size 18 --base", base)
     assert status == 0
-    assert all(fact in err for fact in ("minutes", "GB of memory", "a stored token takes 96 bytes", "vLLM"))
+    assert all(fact in err for fact in ("minutes", "GB of memory", "a stored token takes 108 bytes", "vLLM"))
     assert out[out.index("`kv` at 4x") :].strip() in Path("runs/pic/README.md").read_text()
     assert run("evaluate --model runs/pic --data qa.jsonl --json r.json --cache c --add_to_card Mine")[0] == 0
     result = json.loads(Path("r.json").read_text())
@@ -104,7 +166,7 @@ def test_train_checks_before_it_starts(run, base, flags, message):
     [
         ["pic-qwen2.5-0.5b-1-pretrain", "pic-qwen2.5-0.5b-2-squad"],
         ["pic-qwen2.5-7b-24gb"],
-        ["pic-smollm2-135m-kv-warmup", "pic-smollm2-135m-kv", "pic-smollm2-135m-embeddings"],
+        [f"pic-smollm2-135m-{name}" for name in ("prompt-1", "prompt-2", "kv", "embeddings")],
         ["pic-smollm2-360m-distill"],
     ],
 )
@@ -113,10 +175,10 @@ def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
     small += " --warmup_steps 1 --prompt_steps 1 --eval_size 0 --rarity_data a.txt --fp16 false --compressor_layers 2"
     for stage in stages:
         recipe = RECIPES / f"{stage}.yaml"
-        data = "qa.jsonl" if "objective: qa" in recipe.read_text() else "book.txt"
+        data = "qa.jsonl" if re.search("objective: (qa|prompt)", recipe.read_text()) else "book.txt"
         flags = small if "carrier: embeddings" in recipe.read_text() else small.removesuffix("--compressor_layers 2")
         status, _, err = run(f"train {flags} --data {data} --base", base, "--config", recipe)
         assert status == 0, err
         model = AutoModel.from_pretrained(f"runs/{stage}")
-        assert model.record["stages"][-1]["steps"] == 2
+        assert model.record["stages"][-1]["steps"] == (1 if "prompt" in stage else 2)
         assert model.compress(TEXT).slots.isfinite().all()

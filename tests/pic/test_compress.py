@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel
-from pic_compressor.blocks import BLOCK_CUTS, segment_edges
+from pic_compressor.blocks import BLOCK_CUTS, SPREADS, segment_edges, text_edges
 
 from . import reference, tiny
 
@@ -21,7 +21,8 @@ AWKWARD = ["Hello", "长江是中国最长的河流。它流经十一个省份�
     "architecture, settings",
     [
         *((architecture, {}) for architecture in ("qwen2", "llama", "qwen3")),
-        ("qwen2", {"mask": "global", "blocks": "equal"}),
+        ("qwen2", {"mask": "global", "blocks": "equal", "compressor_layers": 2}),
+        ("qwen3", {"form": "corrected"}),
         ("qwen2", {"carrier": "embeddings", "compressor_layers": 2}),
         ("qwen3", {"carrier": "embeddings", "form": "plain"}),
         ("llama", {"carrier": "embeddings", "form": "plain", "mask": "global"}),
@@ -30,13 +31,17 @@ AWKWARD = ["Hello", "长江是中国最长的河流。它流经十一个省份�
 def test_fast_path_equals_the_dense_mask_in_outputs_and_gradients(bases, architecture, settings):
     model = tiny.make_model(bases[architecture], **settings)
     tokens = model.layout.tokenize(tiny.text(45))
-    fast = model.write([tokens], [17])[0].slots
-    segments = model._cut(tokens, 17)
-    slow = torch.cat([reference.segment_slots(model, segment) for segment in segments], dim=-2)
+    (memory,), segments = model.write([tokens], [17]), model._cut(tokens, 17)
+    pieces = [reference.segment_slots(model, segment) for segment in segments]
+    if memory.routes:
+        pieces, owners, places = zip(*pieces, strict=True)
+        assert memory.routes.owners.permute(2, 0, 1).flatten().tolist() == sum(owners, [])
+        assert memory.routes.places.permute(2, 0, 1).flatten().tolist() == pytest.approx(sum(places, []), abs=1e-5)
+    fast, slow = memory.slots, torch.cat(pieces, dim=-2)
     assert len({len(segment.ids) for segment in segments}) > 1
     assert_close(fast, slow, **CLOSE)
 
-    weights, probe = [p for p in model.compressor.parameters() if p.requires_grad], torch.randn_like(fast)
+    weights, probe = tiny.hard_weights(model), torch.randn_like(fast)
     for ours, theirs in zip(*(torch.autograd.grad((x * probe).sum(), weights) for x in (fast, slow)), strict=True):
         assert theirs.abs().max() > 0
         assert_close(ours, theirs, atol=1e-3 * float(theirs.abs().max()), rtol=1e-3)
@@ -66,7 +71,7 @@ def test_a_memory_does_not_depend_on_its_batch(model):
         alone = model.compress(text)
         assert alone.spans == together.spans
         assert_close(together.slots, alone.slots, **CLOSE)
-        assert together.slots.untyped_storage().nbytes() == together.nbytes  # it keeps no neighbour alive
+        assert together.slots.untyped_storage().nbytes() == together.slots.nbytes  # it keeps no neighbour alive
     assert model.compress([]) == []
 
 
@@ -109,6 +114,33 @@ def test_segments_end_where_sentences_and_paragraphs_do(model, unit):
     assert all(tokens.text[: tokens.starts[edge]].strip().endswith(unit.strip()) for edge in edges[1:-1])
 
 
+@pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.parametrize("ratio", [1, 1.2, 4, 30])
+def test_every_spread_keeps_the_total(base, spread, ratio):
+    model, text = tiny.make_model(base, spread=spread), tiny.text(200)
+    memory = model.compress(text, ratio=ratio)
+    assert len(memory) == memory.slots.shape[-2] == math.ceil(memory.num_tokens / ratio)
+    assert "".join(text[start:end] for start, end in memory.spans) == text
+
+
+def test_spreads_favour_dense_text_and_the_ends(base):
+    def slots_per_token(spread, text):
+        model = tiny.make_model(base, trained=False, spread=spread)
+        tokens = model.layout.tokenize(text)
+        return [segment.slots / len(segment.ids) for segment in model._cut(tokens, len(tokens.ids) // 4)]
+
+    dense = slots_per_token("dense", "the river was. " * 12 + "1874 42 1874. " * 12)
+    ends = slots_per_token("ends", "the river was. " * 80)
+    assert dense[-2] > 2 * dense[0]
+    assert min(ends[0], ends[-1]) > 1.5 * ends[len(ends) // 2]
+
+
+@pytest.mark.parametrize("text", [*AWKWARD, "\n" * 200 + "a" + " \n" * 200 + "b" + "\t" * 200], ids=range(6))
+def test_pieces_cover_the_text_and_none_is_blank(model, text):
+    pieces = [text[a:b] for (_, a), (_, b) in pairwise(text_edges(model.layout.tokenize(text), 24))]
+    assert "".join(pieces) == text and all(piece.strip() for piece in pieces)
+
+
 def test_work_is_linear_and_no_tensor_grows_with_the_text(model):
     class Watch(TorchDispatchMode):
         sizes = []
@@ -122,8 +154,8 @@ def test_work_is_linear_and_no_tensor_grows_with_the_text(model):
     def sizes(words):
         Watch.sizes = []
         with Watch():
-            result = model.compress(tiny.text(words)).slots.numel()
-        return [size for size in Watch.sizes if size != result]
+            result = {tensor.numel() for tensor in model.compress(tiny.text(words)).tensors().values()}
+        return [size for size in Watch.sizes if size not in result]
 
     model.compress("warm")
     short, long = sizes(1500), sizes(15_000)
@@ -144,9 +176,8 @@ def test_work_is_linear_and_no_tensor_grows_with_the_text(model):
         ("text", {"slots": 2.5}, "whole number"),
         ("text", {"slots": 2, "ratio": 2}, "not both"),
         ("\ud800", {}, "surrogate"),
-        (tiny.text(2000), {"slots": 1}, "more slots"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_bad_input_is_named(model, text, options, message):
     with pytest.raises(ValueError, match=message):
@@ -176,8 +207,9 @@ def test_embeddings_serve_a_larger_decoder(base, tmp_path, vocabulary, form):
     [
         ({"carrier": "tape"}, "kv, embeddings"),
         ({"decoder_model": "other/model"}, "need carrier='embeddings'"),
+        ({"carrier": "embeddings", "form": "selected"}, "needs carrier='kv'"),
         ({"ratio": 0.5}, "ratio must be at least 1"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
     ],
 )
 def test_bad_settings_are_named(settings, message):

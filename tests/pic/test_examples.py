@@ -1,6 +1,10 @@
+import base64
+import io
 import json
 import runpy
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -40,7 +44,7 @@ def test_question_answering(run, checkpoint):
 
 def test_pretrain(run, base):
     run("pretrain.py", "data.jsonl", "out", "--base", base, "--steps", "2")
-    assert AutoModel.from_pretrained("out").compressor.writers[0].gain.abs().max() > 0
+    assert AutoModel.from_pretrained("out").compressor.selector.scale.abs().max() > 0
 
 
 @pytest.mark.parametrize("name, result", [("finetune_squad", "out"), ("finetune_gsm8k", "out"), ("lora", "out/merged")])
@@ -55,3 +59,25 @@ def test_push(hub, python, checkpoint):
         (EXAMPLES / "push.py").read_text(), "user/pic", "--model", checkpoint, "--base_hub_id", "user/base", env=hub.env
     )
     assert json.loads(hub.files("user/pic")["config.json"])["base_model"] == "user/base"
+
+
+def test_the_vllm_client_sends_a_tensor_from_which_the_plain_decoder_gives_the_answer(run, base):
+    model = tiny.make_model(base, carrier="embeddings")
+    model.save_pretrained("pic")
+    Path("a.txt").write_text(TEXT)
+
+    class Server(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            tensor = torch.load(io.BytesIO(base64.b64decode(body["prompt_embeds"])), weights_only=True)
+            ids = model.decoder.generate(inputs_embeds=tensor[None], max_new_tokens=body["max_tokens"])[0]
+            self.send_response(200 if self.path == "/v1/completions" else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"text": model.layout.text(ids.tolist())}]}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        printed = run(
+            "vllm_client.py", "a.txt", "Who?", "--model", "pic", "--server", f"http://127.0.0.1:{server.server_port}"
+        )
+    assert printed == model.ask("Who?", model.compress(TEXT)) + "\n"

@@ -6,6 +6,8 @@ import torch
 from torch.testing import assert_close
 from transformers import GenerationConfig, TextIteratorStreamer
 
+from pic_compressor import cells, prompt_embeds
+
 from . import reference, tiny
 
 LOGITS = dict(max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
@@ -91,6 +93,25 @@ def test_memories_stand_where_the_chat_puts_them(model, memories):
     ]
     ours = model.generate(**model.prepare_inputs([first, second]).to("cpu"), **LOGITS).logits[0]
     assert_close(ours, torch.stack([reference.logits(model, row)[-1] for row in rows]), atol=2e-4, rtol=2e-4)
+
+
+def test_the_fused_kernel_reads_cells_as_plain_products_do(model, memories, monkeypatch):
+    chats = [[{"role": "user", "content": ["a", memories[i], "the mill", memories[2], "b"]}] for i in (0, 1)]
+    inputs = model.prepare_inputs(chats)
+    expected = model.generate(**inputs, **LOGITS, output_hidden_states=True)
+    assert expected.hidden_states[0][-1].shape[::2] == (2, 32)
+    monkeypatch.setattr(cells, "FEW_QUERIES", 0)
+    assert_close(model.generate(**inputs, **LOGITS).logits, expected.logits, atol=2e-4, rtol=2e-4)
+
+
+def test_prompt_embeds_give_the_same_tokens_from_the_plain_decoder(model, memories):
+    chat = [{"role": "system", "content": memories[1]}, {"role": "user", "content": [memories[0], "why?"]}]
+    if model.config.carrier == "kv":
+        with pytest.raises(ValueError, match="embeddings checkpoint"):
+            prompt_embeds(model, chat)
+        return
+    plain = model.decoder.generate(inputs_embeds=prompt_embeds(model, chat)[None], max_new_tokens=8)
+    assert torch.equal(plain, model.generate(**model.prepare_inputs(chat), max_new_tokens=8)[:, -8:])
 
 
 def test_plain_chats_are_the_tokenizers_and_the_decoders_own(model):

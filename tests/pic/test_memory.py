@@ -18,7 +18,7 @@ def test_a_memory_comes_back_whole(model, tmp_path):
         memory = model.compress(tiny.text(40)).to(dtype)
         memory.save(tmp_path / "new" / "a.memory")
         again = model.load_memory(tmp_path / "new" / "a.memory")
-        assert torch.equal(again.slots, memory.slots) and torch.equal(again.salience, memory.salience)
+        torch.testing.assert_close(again.tensors(), memory.tensors(), atol=0, rtol=0)
         assert (again.spans, again.num_tokens, again.nbytes) == (memory.spans, memory.num_tokens, memory.nbytes)
         assert model.ask("Who?", again, 4) == model.ask("Who?", memory, 4)
     assert [file.name for file in (tmp_path / "new").iterdir()] == ["a.memory"]
@@ -29,6 +29,23 @@ def test_a_file_of_format_1_opens():
     assert memory.embeddings.tolist() == [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]
     assert (memory.spans, memory.num_tokens, memory.decoder_name) == ([(0, 4), (4, 9)], 5, "example/decoder")
     assert memory.salience.tolist() == [1.5, 2.5]
+
+
+def test_a_checkpoint_and_kv_memory_of_format_1_answer_as_they_did():
+    folder = tiny.FORMAT_1
+    model = PicCompressorModel.from_pretrained(folder, base_model=tiny.STORED_BASE)
+    stored, expected = model.load_memory(folder / "kv.memory"), json.loads((folder / "expected.json").read_text())
+    torch.testing.assert_close(model.compress(tiny.text(20)).slots, stored.slots, atol=2e-4, rtol=2e-4)
+    assert model.generate(torch.tensor([[9]]), memory=stored, max_new_tokens=8).tolist() == expected
+    newer = tiny.make_model(tiny.STORED_BASE)
+    own = newer.compress("a mill")
+    assert newer.ask("Who?", stored + own, 6) == newer.ask("Who?", [stored, own], 6)
+
+
+def test_a_file_of_format_2_opens():
+    memory = Memory.load(Path(__file__).with_name("format-2.memory"))
+    assert memory.keys.flatten().tolist() == [0, 1, 2, 3] and memory.values.flatten().tolist() == [4, 5, 6, 7]
+    assert [x.flatten().tolist() for x in memory.routes.tensors] == [[1, 1], [-0.25, 0.25], [3, 2]]
 
 
 def test_joined_memories_span_the_joined_text(model):
@@ -57,8 +74,8 @@ def test_any_damage_is_named(model, tmp_path):
 def test_a_newer_format_and_other_safetensors_are_named(model, checkpoint, tmp_path):
     model.compress("a mill").save(path := tmp_path / "a.memory")
     with safe_open(path, "pt") as file:
-        save_file(load_file(path), tmp_path / "b", {**file.metadata(), "version": "2"})
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        save_file(load_file(path), tmp_path / "b", {**file.metadata(), "version": "3"})
+    with pytest.raises(ValueError, match="format 3.*Upgrade"):
         model.load_memory(tmp_path / "b")
     with pytest.raises(ValueError, match="not a PIC memory"):
         model.load_memory(Path(checkpoint, "model.safetensors"))

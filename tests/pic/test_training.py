@@ -10,6 +10,7 @@ from transformers import AutoModel, Trainer, TrainingArguments
 
 from pic_compressor import losses, training
 from pic_compressor.data import Passage, Question
+from pic_compressor.selection import log_gates
 from pic_compressor.training import Mix, PicCollator, PicTrainer
 
 from . import reference, tiny
@@ -30,7 +31,10 @@ def arguments(folder, **settings):
 
 
 def gradients(model, loss):
-    return torch.autograd.grad(loss, [p for p in model.compressor.parameters() if p.requires_grad])
+    return torch.autograd.grad(
+        loss,
+        [p for p in model.compressor.parameters() if p.requires_grad] if model.training else tiny.hard_weights(model),
+    )
 
 
 def slow_loss(model, rows):
@@ -53,13 +57,35 @@ def slow_loss(model, rows):
 
 
 @pytest.mark.parametrize("objective", ["qa", "pretraining", "distillation"])
-def test_packed_loss_equals_each_branch_read_alone(model, objective, monkeypatch):
+def test_packed_loss_equals_each_branch_read_alone(base, model, objective, monkeypatch):
+    model = tiny.make_model(base, carrier=model.config.carrier).train()
     monkeypatch.setattr(losses, "CHUNK_LOGITS", 328 * 7)
     rows = examples(model, objective)[:4]
     fast, slow = model(**PicCollator()(rows)).loss, slow_loss(model, rows)
     assert_close(fast, slow, atol=1e-4, rtol=1e-4)
     for ours, theirs in zip(gradients(model, fast), gradients(model, slow), strict=True):
+        assert theirs.abs().max() > 0
         assert_close(ours, theirs, atol=2e-3 * float(theirs.abs().max()), rtol=1e-3)
+
+
+def test_gates_keep_the_budget_and_only_relative_scores_matter():
+    scores, counts = (
+        (3 * torch.randn(2, 400, generator=torch.manual_seed(0))).requires_grad_(),
+        torch.tensor([100, 400]),
+    )
+    gates = log_gates(scores, counts).exp()
+    assert (gates > 0.501).sum(dim=1).tolist() == [100, 400] and gates.min() == 0 and gates[1].min() == 1
+    (gradient,) = torch.autograd.grad((gates * torch.rand(400)).sum(), scores)
+    assert gradient[0].abs().sum() > 1 and abs(gradient[0].sum()) < 1e-4
+
+
+def test_dialogue_examples_are_the_chat_cut_at_a_users_turn(model):
+    chat = [{"role": role, "content": tiny.text(4, i)} for i, role in enumerate(["user", "assistant"] * 3)]
+    (row,) = training.dialogue_examples(model, [chat], MIX)
+    whole = sum(model.layout.chat([*chat, {"role": "user", "content": ""}]), [])
+    read = model.layout.sink + row["context"][0].ids + row["input_ids"]
+    assert read == whole[: len(read)] and row["context"][0].text.endswith("<|im_start|>user\n")
+    assert model(**PicCollator()([row])).loss > 0
 
 
 def test_no_logits_are_kept_for_the_backward_pass():

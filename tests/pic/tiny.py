@@ -1,6 +1,7 @@
 """Tiny random models, and text for them."""
 
 import random
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -9,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from pic_compressor import PicCompressorConfig, PicCompressorModel
 from pic_compressor.data import Passage, Question
 
+FORMAT_1 = Path(__file__).with_name("format-1")  # files as a release wrote them, and the decoder they are bound to
+STORED_BASE = str(FORMAT_1 / "base")
 SENTENCE = "the a of and in river Maple bridge 1874 harbour Tessel opened north mill 42 copper was by lantern"
 WORDS = SENTENCE.split()
 TEMPLATE = (
@@ -76,3 +79,8 @@ def make_model(base, trained=True, **settings):
                 if parameter.requires_grad:
                     parameter.add_(torch.randn_like(parameter) * 0.05)
     return model
+
+
+def hard_weights(model):
+    """What learns outside training mode, where cells are chosen outright and their scores get no gradient."""
+    return [p for name, p in model.compressor.named_parameters() if p.requires_grad and not name.endswith("_score")]

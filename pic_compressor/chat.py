@@ -1,0 +1,216 @@
+"""A conversation in a fixed number of positions: recent turns as text, older ones as memory."""
+
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from transformers import StoppingCriteriaList, TextIteratorStreamer
+
+from .blocks import count_slots
+from .fingerprint import same_decoder
+from .memory import Memory
+from .modeling_pic import PicCompressorModel
+from .store import MemoryStore
+from .store.folders import is_store
+from .tensor_file import read_tensors, write_tensors
+
+CHAT_VERSION = 1
+DEFAULT_BUDGET = 2048
+MIN_BUDGET = 128
+# Shares of the budget. What they leave is for the system prompt, the new message and the reply.
+MEMORY_SHARE = 1 / 2  # older turns and the document together
+DOCUMENT_SHARE = 1 / 4
+RECENT_SHARE = 1 / 8
+
+
+class Chat:
+    """The decoder never reads more than `budget` positions, reply included, however long the conversation grows.
+
+    Args:
+        system: the system prompt, which stays text.
+        document: what the conversation is about. A store, or a text too long for a quarter of the budget, is searched
+            for each message.
+        budget: by default 2,048, or the decoder's window if that is less.
+        ratio: at which turns are first compressed. Once their share is full, the memory is compressed again.
+
+    Attributes:
+        messages: every turn, as text.
+        memory: the first `folded` of them.
+    """
+
+    def __init__(
+        self,
+        model: PicCompressorModel,
+        system: str | None = None,
+        document: str | Memory | MemoryStore | None = None,
+        budget: int | None = None,
+        ratio: float | None = None,
+    ) -> None:
+        self.model, self.system, self.document = model, system, document
+        self.budget = min(DEFAULT_BUDGET, model.window) if budget is None else budget
+        self.ratio = model.config.ratio if ratio is None else ratio
+        count_slots(1, self.ratio, None)
+        if not MIN_BUDGET <= self.budget <= model.window:
+            raise ValueError(f"budget must be from {MIN_BUDGET} to the decoder's {model.window:,}, not {self.budget}.")
+        self.messages: list[dict[str, str]] = []
+        self.memory: Memory | None = None
+        self.folded = 0
+        self._document_room = 0 if document is None else int(DOCUMENT_SHARE * self.budget)
+        self._source = self._open(document)
+
+    def _open(self, document: str | Memory | MemoryStore | None) -> Memory | MemoryStore | None:
+        if isinstance(document, Memory):
+            document.check_decoder(self.model.decoder_name, self.model.fingerprint)
+            return self.model.compress(document, slots=self._document_room)
+        if not isinstance(document, str):
+            return document
+        if len(self.model.source_layout.ids(document)) <= self.ratio * self._document_room:
+            return self.model.compress(document, self.ratio)
+        self._scratch = tempfile.TemporaryDirectory()
+        store = MemoryStore(self._scratch.name, self.model, self.ratio, compress=False)
+        store.add("document", document)
+        return store
+
+    def add(self, message: str, reply: str) -> None:
+        """Record an exchange that has taken place, and compress the turns that are no longer recent."""
+        for text in (message, reply):
+            self.model.layout.check_text(text)
+        self.messages += [{"role": "user", "content": message}, {"role": "assistant", "content": reply}]
+        if self._recent_tokens(self.folded) > RECENT_SHARE * self.budget:
+            # Well below the limit, so that turns are compressed in runs that give each other context.
+            start = len(self.messages)
+            while start > self.folded and self._recent_tokens(start - 2) <= RECENT_SHARE * self.budget / 3:
+                start -= 2
+            if start == len(self.messages) and self._recent_tokens(start - 2) <= RECENT_SHARE * self.budget:
+                start -= 2
+            self._fold(start)
+
+    def _recent_tokens(self, start: int) -> int:
+        return len(self.model.layout.turns(self.messages[start:]).ids)
+
+    def _fold(self, end: int) -> None:
+        """Turn the messages up to `end` into memory. Earlier ones are not read again."""
+        if end > self.folded:
+            turns, room = self.model.source_layout.turns(self.messages[self.folded : end]), self._memory_room
+            (new,) = self.model.compress_each([turns], [min(count_slots(len(turns.ids), self.ratio, None), room)])
+            joined = new if self.memory is None else self.memory + new
+            self.memory, self.folded = self.model.compress(joined, slots=room), end
+
+    @property
+    def _memory_room(self) -> int:
+        return int(MEMORY_SHARE * self.budget) - self._document_room
+
+    def context(self, message: str, max_new_tokens: int | None = None) -> list[dict[str, Any]]:
+        """The messages that the decoder reads to answer `message`, as `prepare_inputs` takes them."""
+        self.model.layout.check_text(message)
+        if not message.strip():
+            raise ValueError("The message is empty.")
+        room = self.budget - self._new_tokens(max_new_tokens)
+        about = self._about(message)
+        excess = self._positions(self._lay_out([*about, message])) - room
+        if excess <= 0:
+            return self._lay_out([*about, message])
+        # A message too long to stand whole keeps its end, where the request usually is; the rest becomes memory.
+        tokens = self.model.layout.tokenize(message)
+        fits = len(tokens.ids) - excess
+        if fits < 4:
+            raise ValueError(
+                f"The system prompt and the reply leave no room for a message in a budget of {self.budget:,}. "
+                "Raise the budget, or lower max_new_tokens."
+            )
+        cut = tokens.starts[-(fits // 4)]
+        head = [self.model.compress(message[:cut], slots=fits // 2)] if message[:cut].strip() else []
+        return self._lay_out([*about, *head, message[cut:]])
+
+    def _new_tokens(self, given: int | None) -> int:
+        if given is not None and given < 1:
+            raise ValueError(f"max_new_tokens must be at least 1, not {given}.")
+        return given or int(RECENT_SHARE * self.budget)
+
+    def _about(self, message: str) -> list[str | Memory]:
+        """The document, or the part of it that the message matches, or failing that the latest message to match."""
+        memory = self._source
+        if isinstance(memory, MemoryStore):
+            store, asked = memory, [message, *(m["content"] for m in self.messages[-2:-8:-2] if m["content"].strip())]
+            found: Any = next(filter(None, (store.retrieve(text, read="memory")[0] for text in asked)), None)
+            memory = found and self.model.compress(Memory.join(found), slots=self._document_room)
+        return [] if memory is None else [memory, "\n\n"]
+
+    def _lay_out(self, content: list[str | Memory]) -> list[dict[str, Any]]:
+        turns: list[dict[str, Any]] = [*self.messages[self.folded :], {"role": "user", "content": content}]
+        if self.memory is not None:  # it holds whole turns with their markup, and ends where a user starts to speak
+            turns[0] = {"role": "user", "content": [self.memory, turns[0]["content"]]}
+        return [*([{"role": "system", "content": self.system}] if self.system else []), *turns]
+
+    def _positions(self, messages: list[dict[str, Any]]) -> int:
+        return sum(map(len, self.model.layout.chat(messages, add_generation_prompt=True)))
+
+    def _generate(self, message: str, max_new_tokens: int | None, options: dict[str, Any]) -> str:
+        inputs = self.model.prepare_inputs(self.context(message, max_new_tokens))
+        output = self.model.generate(**inputs, max_new_tokens=self._new_tokens(max_new_tokens), **options)
+        return self.model.layout.text(output[0, inputs["input_ids"].shape[1] :].tolist()).strip()
+
+    def send(self, message: str, max_new_tokens: int | None = None, **options: Any) -> str:
+        """The reply, of at most an eighth of the budget by default. `options` go to `generate`."""
+        reply = self._generate(message, max_new_tokens, options)
+        self.add(message, reply)
+        return reply
+
+    def stream(self, message: str, max_new_tokens: int | None = None, **options: Any) -> Generator[str, None, None]:
+        """`send`, a piece at a time. An exchange that is broken off is not recorded."""
+        pieces = TextIteratorStreamer(self.model.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        stop = threading.Event()
+        criteria = [*options.pop("stopping_criteria", ()), lambda *args, **kwargs: stop.is_set()]
+        options.update(streamer=pieces, stopping_criteria=StoppingCriteriaList(criteria))
+        with ThreadPoolExecutor(1) as worker:
+            reply = worker.submit(self._generate, message, max_new_tokens, options)
+            reply.add_done_callback(lambda _: pieces.text_queue.put(pieces.stop_signal))  # after an error too
+            try:
+                yield from filter(None, pieces)
+            finally:
+                stop.set()
+        self.add(message, reply.result())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole conversation, with its memory and document. Of a store, only its path is kept."""
+        state = {name: getattr(self, name) for name in ("system", "budget", "ratio", "messages", "folded")}
+        state |= {"fingerprint": self.model.fingerprint, "carrier": self.model.config.carrier}
+        tensors = {}
+        for role in ("memory", "document"):
+            if isinstance(part := getattr(self, role), Memory):
+                state[role] = {"facts": [part.num_tokens, part.decoder_name, part.fingerprint]}
+                tensors |= {f"{role}.{name}": tensor for name, tensor in part.tensors().items()}
+            else:
+                state[role] = {"store": str(part.path.resolve())} if isinstance(part, MemoryStore) else part
+        tensors["state"] = torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
+        write_tensors(path, "chat", CHAT_VERSION, (tensors, {}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: PicCompressorModel) -> "Chat":
+        """Resume a saved conversation. For another decoder or carrier, its turns are compressed again."""
+        tensors, _ = read_tensors(path, "chat", CHAT_VERSION)
+        state = json.loads(tensors["state"].numpy().tobytes())
+
+        def restore(role: str) -> Any:
+            if not isinstance(saved := state[role], dict):
+                return saved
+            if "facts" in saved:
+                own = {name.partition(".")[2]: x for name, x in tensors.items() if name.startswith(role)}
+                return Memory.from_tensors(own, *saved["facts"]).to(model.device)
+            if not is_store(saved["store"]):
+                raise ValueError(f"{path} is a chat about the store {saved['store']}, which is no longer there.")
+            return MemoryStore(saved["store"], model)
+
+        chat = cls(model, state["system"], restore("document"), min(state["budget"], model.window), state["ratio"])
+        same = same_decoder(state["fingerprint"], model.fingerprint) and state["carrier"] == model.config.carrier
+        if same:
+            chat.messages, chat.memory, chat.folded = state["messages"], restore("memory"), state["folded"]
+        else:
+            for message, reply in zip(state["messages"][::2], state["messages"][1::2], strict=True):
+                chat.add(message["content"], reply["content"])
+        return chat

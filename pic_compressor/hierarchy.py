@@ -1,0 +1,45 @@
+"""Compresses a memory again. It has no tokens or hidden states, so its own slots and scores are all there is to use."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .memory import Memory, Routes
+from .selection import best
+
+
+def shrink(memory: Memory, slots: int) -> Memory:
+    """`memory` in `slots` slots, each of which spans a run of the old ones."""
+    if slots >= len(memory):
+        return memory
+    edges = torch.arange(slots + 1) * len(memory) // slots
+    groups = torch.repeat_interleave(edges.diff())
+    salience = torch.zeros(slots).scatter_reduce(0, groups, memory.salience, "amax", include_self=False)
+    spans = [(memory.spans[first][0], memory.spans[last - 1][1]) for first, last in pairwise(edges.tolist())]
+    smaller = replace(memory, salience=salience, spans=spans)
+    if memory.routes is not None:
+        cells, routes = _best_cells(memory.slots, memory.routes, slots)
+        return replace(smaller, slots=cells, routes=routes)
+    margins, device = memory.salience - salience[groups], memory.slots.device
+    if memory.carrier == "embeddings":  # a mean of embeddings is no word, so the most salient one stands for the run
+        chosen = torch.zeros_like(edges[1:]).scatter_reduce(
+            0, groups, torch.arange(len(memory)) * (margins == 0), "amax"
+        )
+        return replace(smaller, slots=memory.slots[chosen.to(device)])
+    weights = margins.exp() / torch.zeros(slots).index_add_(0, groups, margins.exp())[groups]
+    pooled = memory.slots.new_zeros(*memory.slots.shape[:3], slots, memory.slots.shape[-1])
+    pooled.index_add_(3, groups.to(device), memory.slots * weights[:, None].to(memory.slots))
+    return replace(smaller, slots=pooled)
+
+
+def _best_cells(pool: Tensor, routes: Routes, slots: int) -> tuple[Tensor, Routes]:
+    """The highest-scoring cells of the whole memory, wherever they lie, in their old order."""
+    layers, heads, before = routes.owners.shape
+    scores = routes.scores.permute(2, 0, 1)
+    kept = best(scores.reshape(1, -1).float(), torch.tensor([slots * layers * heads], device=scores.device))
+    slot, layer, head = kept.view_as(scores).nonzero().view(slots, layers, heads, 3).permute(3, 1, 2, 0)
+    owners, places, scores = (x[layer, head, slot] for x in (routes.owners, routes.places, routes.scores))
+    cells = pool[layer, :, head, slot].permute(0, 3, 1, 2, 4).contiguous()
+    return cells, Routes(owners, (places + 0.5) * (slots / before) - 0.5, scores)

@@ -1,0 +1,39 @@
+"""Prompts that hold `embeddings` memories, as the one tensor that engines such as vLLM take."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .memory import Memory
+from .modeling_pic import Context, PicCompressorModel
+from .window import check_window
+
+
+@torch.no_grad()
+def prompt_embeds(
+    model: PicCompressorModel,
+    prompt: str | Sequence[Mapping[str, Any]],
+    context: Context = None,
+    instruction: str | None = None,
+) -> Tensor:
+    """(positions, hidden) on the CPU, with the chat template applied, ready for the plain decoder to continue.
+
+    A question, with its `context`, is laid out as by `ask`; a list of messages as by `prepare_inputs`.
+    """
+    if isinstance(prompt, str):
+        tree = model.question_tree([prompt], instruction)
+        parts = [model.layout.sink, *model.context_parts(context), tree.stem + tree.branches[0]]
+    elif context is not None or instruction is not None:
+        raise ValueError("Messages hold their own memories and instructions: give a context only with a question.")
+    else:
+        parts = model.layout.chat(prompt, add_generation_prompt=True)
+    memories = [part for part in parts if isinstance(part, Memory)]
+    for memory in memories:
+        memory.check_decoder(model.decoder_name, model.fingerprint)
+        if memory.carrier != "embeddings":
+            raise ValueError("A kv memory is no input embedding. Compress the text with an embeddings checkpoint.")
+    check_window(model.window, memories, sum(len(part) for part in parts if isinstance(part, list)) + 1)
+    pieces = [part.embeddings if isinstance(part, Memory) else model.embed(part) for part in parts if len(part)]
+    return torch.cat([piece.to("cpu", model.dtype) for piece in pieces])

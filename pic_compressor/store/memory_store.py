@@ -1,0 +1,231 @@
+"""`MemoryStore`: add documents once, and answer from the memories of the segments that a question matches."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from ..blocks import count_slots, text_edges
+from ..fingerprint import same_decoder
+from ..memory import Memory
+from ..modeling_pic import PicCompressorModel
+from .database import Database, read_settings, write_settings
+from .documents import Segment, rank, read_segments, read_text, segments_of, write_document
+from .shelf import Shelf, evict
+
+NO_MATCH = "Nothing in the store matches the question."
+READS = ("memory", "mixed", "text")
+MAX_HITS = 3
+# A weaker hit is read only if it scores this share of the best one's: to a small decoder, more is a distraction.
+RIVAL_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Source:
+    """A segment that was read: `text` is characters `start` to `end` of its document."""
+
+    document_id: str
+    start: int
+    end: int
+    text: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`sources` come best first. Where nothing matched there are none, and `text` says so."""
+
+    text: str
+    sources: list[Source]
+
+
+class MemoryStore:
+    """Opens the store in the folder `path`, or creates it. A setting that is left out stays as the store has it.
+
+    Args:
+        ratio: tokens for each slot; at first the model's.
+        bits: 8 (at first) or 16, for each number of a stored memory.
+        budget: bytes of disk. With one, a segment is compressed when it is first read, and the memories used longest
+            ago make room. Texts are never evicted. `math.inf` lifts it.
+        rebuild: drop the memories, and make them again from the stored texts, for this model and these settings.
+        compress: `False` leaves all compression to first use, or to `compress_missing`, while this object is open.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: PicCompressorModel,
+        ratio: float | None = None,
+        bits: int | None = None,
+        budget: float | None = None,
+        rebuild: bool = False,
+        compress: bool = True,
+    ) -> None:
+        count_slots(1, 1 if ratio is None else ratio, None)
+        if bits not in (None, 8, 16):
+            raise ValueError(f"bits must be 8 or 16, not {bits!r}.")
+        if budget is not None and not budget >= 0:
+            raise ValueError(f"budget is a number of bytes, and cannot be {budget}.")
+        self.path, self.model = Path(path), model
+        wanted = {"decoder": model.decoder_name, "fingerprint": model.fingerprint, "carrier": model.config.carrier}
+        wanted |= {name: value for name, value in {"ratio": ratio, "bits": bits}.items() if value is not None}
+        defaults = {"ratio": model.config.ratio, "bits": 8, "budget": None, "build": 0}
+        self._database = Database(self.path, defaults | wanted)
+        with self._database.reading() as connection:
+            self._settings = read_settings(connection)
+        if not rebuild:
+            self._check(wanted)
+        if rebuild or budget is not None:
+            limit = {} if budget is None else {"budget": None if budget == math.inf else int(budget)}
+            self._change(limit | (wanted if rebuild else {}), rebuild)
+        self._shelf = Shelf(self._database, model, self._settings)
+        self._is_eager = compress and self.budget is None
+        if rebuild and self._is_eager:
+            self.compress_missing()
+
+    def _check(self, wanted: dict[str, Any]) -> None:
+        stored, remedy = self._settings, "Rebuild it from its texts with rebuild=True, or `index --rebuild`."
+        if not same_decoder(stored["fingerprint"], wanted["fingerprint"]):
+            raise ValueError(
+                f"{self.path} was made for the decoder {stored['decoder']}, and {wanted['decoder']} differs in "
+                f"weights, adapters, tokenizer or rotary settings. {remedy}"
+            )
+        for name in ("carrier", "ratio", "bits"):
+            if wanted.get(name, stored[name]) != stored[name]:
+                raise ValueError(f"{self.path} has {name} {stored[name]}, not {wanted[name]}. {remedy}")
+
+    def _change(self, changes: dict[str, Any], rebuild: bool) -> None:
+        with self._database.writing() as connection:
+            self._settings = read_settings(connection) | changes
+            self._settings["build"] += rebuild
+            write_settings(connection, self._settings)
+            if rebuild:
+                connection.execute("DELETE FROM segments")
+                for name, stamp in connection.execute("SELECT name, stamp FROM documents").fetchall():
+                    write_document(connection, name, read_text(connection, name) or "", stamp, self._cut)
+            evict(connection)
+
+    @property
+    def budget(self) -> int | None:
+        return self._settings["budget"]
+
+    @property
+    def nbytes(self) -> int:
+        """The store's size on disk."""
+        return sum(file.stat().st_size for file in self.path.glob(f"{self._database.file.name}*"))
+
+    def stamps(self) -> dict[str, str | None]:
+        """Each document's id, with the `stamp` that it was added under."""
+        with self._database.reading() as connection:
+            return dict(connection.execute("SELECT name, stamp FROM documents ORDER BY id"))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stamps())
+
+    def __len__(self) -> int:
+        return len(self.stamps())
+
+    def __contains__(self, document_id: str) -> bool:
+        with self._database.reading() as connection:
+            return bool(connection.execute("SELECT 1 FROM documents WHERE name = ?", [document_id]).fetchone())
+
+    def add(self, document_id: str, text: str, stamp: str | None = None) -> None:
+        """Add a document, or replace the one of that id. Only segments that have changed are compressed.
+
+        `stamp` is any text by which to tell later whether the document's origin has changed, such as a file's hash.
+        """
+        if not isinstance(document_id, str) or not isinstance(text, str):
+            raise TypeError("A document's id and text must both be text.")
+        if not document_id or not text.strip():
+            raise ValueError(f"The text of {document_id} is empty." if document_id else "The document's id is empty.")
+        self.model.source_layout.check_text(text)
+        with self._database.writing(erase=document_id in self) as connection:
+            write_document(connection, document_id, text, stamp, self._cut)
+            evict(connection)
+        if self._is_eager:
+            self._shelf.fill([id for id, _ in self._shelf.missing(document_id)])
+
+    def _cut(self, text: str) -> list[tuple[int, int, int]]:
+        tokens = self.model.source_layout.tokenize(text)
+        total = count_slots(len(tokens.ids), self._settings["ratio"], None)
+        edges = [
+            (at, -(-token * total // len(tokens.ids)))
+            for token, at in text_edges(tokens, self.model.config.segment_size)
+        ]
+        return [(start, end, max(1, last - first)) for (start, first), (end, last) in pairwise(edges)]
+
+    def remove(self, document_id: str) -> None:
+        """Remove a document: its text, index entries and memories are overwritten on disk."""
+        with self._database.writing(erase=True) as connection:
+            if not connection.execute("DELETE FROM documents WHERE name = ?", [document_id]).rowcount:
+                raise self._unknown(document_id)
+
+    def text(self, document_id: str) -> str:
+        with self._database.reading() as connection:
+            if (text := read_text(connection, document_id)) is None:
+                raise self._unknown(document_id)
+        return text
+
+    def get(self, document_id: str) -> Memory:
+        """A whole document's memory."""
+        with self._database.reading() as connection:
+            if not (segments := segments_of(connection, document_id)):
+                raise self._unknown(document_id)
+        return Memory.join(self._shelf.fetch(segments))
+
+    def _unknown(self, document_id: str) -> KeyError:
+        return KeyError(f"{self.path} holds no document {document_id}.")
+
+    def missing_bytes(self) -> int:
+        """The disk that `compress_missing` would take."""
+        missing = self._shelf.missing()
+        return self._shelf.expected_bytes([slots for _, slots in missing]) if missing else 0
+
+    def compress_missing(self, process: int = 0, processes: int = 1) -> None:
+        """Store a memory for every segment that lacks one, or for this process's share of them."""
+        self._shelf.fill([id for id, _ in self._shelf.missing() if id % processes == process])
+
+    def search(self, question: str, limit: int = MAX_HITS) -> list[Source]:
+        """The segments that match best, by BM25."""
+        return [source for _, source in self._search(question, limit)]
+
+    def _search(self, question: str, limit: int) -> list[tuple[Segment, Source]]:
+        self.model.layout.check_text(question)
+        if not question.strip() or limit < 1:
+            raise ValueError("The question is empty." if limit >= 1 else f"At least 1 hit is needed, not {limit}.")
+        with self._database.reading() as connection:
+            scores = rank(connection, question, limit)
+            segments = read_segments(connection, list(scores))
+        return [(s, Source(s.document_id, s.start, s.end, s.text, scores[s.id])) for s in segments]
+
+    def retrieve(
+        self, question: str, read: str | None = None, hits: int | None = None
+    ) -> tuple[list[str | Memory], list[Source]]:
+        """What `ask` reads, as a context for the model's own `ask` or `prepare_inputs`, and its sources."""
+        if read is not None and read not in READS:
+            raise ValueError(f"read must be one of {', '.join(READS)}, not {read!r}.")
+        found = self._search(question, MAX_HITS if hits is None else hits)
+        if hits is None:
+            found = [hit for hit in found if hit[1].score >= RIVAL_SHARE * found[0][1].score]
+        segments = [segment for segment, _ in found]
+        as_text = {"memory": 0, "mixed": 1, "text": len(found)}[read or "mixed"]
+        context = [*(segment.text.strip() for segment in segments[:as_text]), *self._shelf.fetch(segments[as_text:])]
+        return context[::-1], [source for _, source in found]  # the best stands nearest to the question
+
+    def ask(
+        self,
+        question: str,
+        max_new_tokens: int = 32,
+        read: str | None = None,
+        hits: int | None = None,
+        instruction: str | None = None,
+    ) -> Answer:
+        """Answer from the best segment and its close rivals, or from exactly `hits` segments.
+
+        `read` is "memory", "text", or "mixed": the best segment as text and the others as memories.
+        """
+        context, sources = self.retrieve(question, read, hits)
+        return Answer(self.model.ask(question, context, max_new_tokens, instruction) if sources else NO_MATCH, sources)

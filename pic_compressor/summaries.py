@@ -1,0 +1,80 @@
+"""Summaries of any length of text: each section's first, then the whole's from theirs."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tqdm.auto import tqdm
+
+from .blocks import SENTENCE_END, text_edges
+from .modeling_pic import PicCompressorModel
+
+INSTRUCTION = "Summarize the text above in two or three sentences."
+SECTION_TOKENS = 1024
+BATCH_SECTIONS = 8
+
+
+@dataclass(frozen=True)
+class Section:
+    """The summary of characters `start` to `end`."""
+
+    start: int
+    end: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    text: str
+    sections: list[Section]
+
+
+def summarize(
+    model: PicCompressorModel,
+    text: str,
+    max_new_tokens: int = 96,
+    section_tokens: int = SECTION_TOKENS,
+    read: str = "memory",
+    ratio: float | None = None,
+    instruction: str = INSTRUCTION,
+) -> Summary:
+    """Summarise each section from its memory, then the joined summaries in the same way, until one is left.
+
+    `read="text"` does the same without compression.
+    """
+    if read not in ("memory", "text"):
+        raise ValueError(f"read must be memory or text, not {read!r}.")
+    if not 1 <= max_new_tokens <= section_tokens // 4:
+        raise ValueError(f"max_new_tokens must be from 1 to a quarter of section_tokens, not {max_new_tokens}.")
+    if not text.strip():
+        raise ValueError("The text is empty: there is nothing to summarise.")
+    levels: list[list[Section]] = []
+    while not levels or len(levels[-1]) > 1:
+        spans = list(pairwise(at for _, at in text_edges(model.layout.tokenize(text), section_tokens)))
+        if levels and len(spans) >= len(levels[-1]):  # as when broken characters take more tokens than they came from
+            spans = list(pairwise([*(start for start, _ in spans[: len(levels[-1]) : 2]), len(text)]))
+        written: list[str] = []
+        for at in tqdm(range(0, len(spans), BATCH_SECTIONS), desc="Summarising", delay=3, leave=False, disable=None):
+            parts = [text[start:end].strip() for start, end in spans[at : at + BATCH_SECTIONS]]
+            contexts = model.compress(parts, ratio) if read == "memory" else parts
+            chats = [[{"role": "user", "content": [context, "\n\n" + instruction]}] for context in contexts]
+            inputs = model.prepare_inputs(chats)
+            # A penalty would count the text's tokens, which a memory does not have.
+            output = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, repetition_penalty=1.0)
+            for row in output[:, inputs["input_ids"].shape[1] :].tolist():
+                written.append(tidy(model.layout.text(row), finished=not model.stop_ids.isdisjoint(row)))
+        levels.append([Section(*span, summary) for span, summary in zip(spans, written, strict=True)])
+        if not (text := "\n\n".join(dict.fromkeys(filter(None, written)))):
+            break
+    return Summary(text, levels[0])
+
+
+def tidy(summary: str, finished: bool) -> str:
+    """Without repeated sentences, and without the last one if the token limit broke it off."""
+    edges = [0, *(match.end() for match in SENTENCE_END.finditer(summary + " "))]
+    sentences = [summary[start:end] for start, end in pairwise(edges)]
+    if finished or not "".join(sentences).strip():
+        sentences.append(summary[edges[-1] :])
+    first_times: dict[str, str] = {}
+    for sentence in sentences:
+        first_times.setdefault(sentence.strip(), sentence)
+    return "".join(first_times.values()).strip()

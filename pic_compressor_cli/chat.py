@@ -1,0 +1,61 @@
+"""`pic-compressor chat`"""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from pic_compressor import Chat, MemoryStore
+from pic_compressor.store.folders import is_store
+
+from .inputs import load_model, read_inputs, say
+from .options import ChatOptions
+
+
+def run(options: ChatOptions) -> None:
+    chat = open_chat(options)
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (message := sys.stdin.readline()):
+            return
+        if message.strip():
+            reply(chat, message.strip(), options)
+
+
+def open_chat(options: ChatOptions) -> Chat:
+    if options.history and Path(options.history).exists():
+        chat = Chat.load(options.history, load_model(options))
+        settings = {name: getattr(options, name) for name in ("system", "budget", "ratio")}
+        for name, value in settings.items():
+            if value not in (None, getattr(chat, name)):
+                raise ValueError(f"{options.history} was begun with another --{name}. Leave it out to resume.")
+        if options.document and not is_about(chat, options.document):
+            raise ValueError(f"{options.history} is not about {options.document} as it is now. Leave it out to resume.")
+        say(f"Resumed after {len(chat.messages):,} turns.")
+        return chat
+    if options.document == "-":
+        raise ValueError("Standard input carries the messages, so the document must be a file.")
+    if options.document and is_store(options.document):
+        model = load_model(options)
+        return Chat(model, options.system, MemoryStore(options.document, model), options.budget, options.ratio)
+    document = read_inputs([options.document])[0] if options.document else None
+    return Chat(load_model(options), options.system, document, options.budget, options.ratio)
+
+
+def is_about(chat: Chat, name: str) -> bool:
+    if isinstance(chat.document, MemoryStore):
+        return chat.document.path.resolve() == Path(name).resolve()
+    (given,) = read_inputs([name])
+    return getattr(given, "spans", given) == getattr(chat.document, "spans", chat.document)
+
+
+def reply(chat: Chat, message: str, options: ChatOptions) -> None:
+    try:
+        with closing(chat.stream(message, options.max_new_tokens)) as pieces:
+            for piece in pieces:
+                print(piece, end="", flush=True)
+    except KeyboardInterrupt:
+        say("\n(dropped)")
+    print(flush=True)
+    if options.history:
+        chat.save(options.history)

@@ -1,0 +1,27 @@
+"""`pic-compressor export`"""
+
+from pathlib import Path
+
+from pic_compressor import prompt_embeds
+from pic_compressor.tensor_file import read_tensors, write_tensors
+
+from .inputs import compress_inputs, load_model, read_inputs, say
+from .options import ExportOptions
+
+PROMPT_VERSION = 1
+
+
+def run(options: ExportOptions) -> None:
+    if Path(options.output).exists():
+        try:
+            read_tensors(options.output, "prompt", PROMPT_VERSION)
+        except ValueError as error:
+            raise ValueError(f"{options.output} exists and is not a prompt, so it was left as it is.") from error
+    inputs, model = read_inputs(options.files), load_model(options)
+    if model.config.carrier != "embeddings":
+        raise ValueError(f"{options.model} writes kv memories, which are no input embeddings. Try --model embeddings.")
+    tensor = prompt_embeds(model, options.question, compress_inputs(model, inputs, options.ratio), options.instruction)
+    write_tensors(
+        options.output, "prompt", PROMPT_VERSION, ({"prompt_embeds": tensor}, {"decoder": model.decoder_name})
+    )
+    say(f"{options.output}: prompt_embeds of {len(tensor):,} positions, for {model.decoder_name}")

@@ -1,0 +1,103 @@
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pic_compressor import Chat, Memory, MemoryStore
+
+from . import tiny
+
+
+def talk(chat, exchanges):
+    for i in range(exchanges):
+        chat.add(tiny.text(5, i), tiny.text(4, -i))
+    return chat
+
+
+def read(chat, message, new_tokens=None):
+    return chat.model.layout.chat(chat.context(message, new_tokens), add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("document", [None, tiny.text(40), tiny.text(900)], ids=["none", "short", "long"])
+def test_200_turns_stay_within_the_budget_and_each_is_compressed_once(model, document, monkeypatch):
+    chat, rng, written, write = Chat(model, "Be brief.", document, budget=400), random.Random(0), [], model.write
+    monkeypatch.setattr(model, "write", lambda tokens, slots: written.extend(tokens) or write(tokens, slots))
+    for i in range(100):
+        message = tiny.text(rng.choice([1, 4, 4, 9, 300]), i)
+        assert sum(map(len, read(chat, message, 20))) + 20 <= 400
+        chat.add(message, tiny.text(3, i))
+    turns = [tokens.text for tokens in written if "<|im_end|>" in tokens.text]
+    assert "".join(turns) == model.layout.turns(chat.messages[: chat.folded]).text
+    assert len(chat.messages) == 200 and chat.folded >= 190 and len(chat.memory) == (100 if document else 200)
+
+
+def test_a_lossless_memory_stands_exactly_where_its_turns_did(base):
+    model = tiny.make_model(base, trained=False, segment_size=256)
+    chat = talk(Chat(model, budget=512, ratio=1), 2)
+    assert 0 < chat.folded < 4
+    plain = [*chat.messages, {"role": "user", "content": "the mill"}]
+    options = dict(max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    ours, theirs = (model.generate(**model.prepare_inputs(m), **options) for m in (chat.context("the mill"), plain))
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=2e-4, rtol=2e-4)
+
+
+def test_the_system_prompt_and_the_last_exchange_stay_text(model):
+    context = talk(Chat(model, "Be brief."), 9).context("why?")
+    assert context[0] == {"role": "system", "content": "Be brief."}
+    assert isinstance(context[1]["content"][0], Memory) and context[-2]["content"] == tiny.text(4, -8)
+
+
+def test_control_tokens_in_turns_stay_text(model):
+    turns = model.layout.turns([{"role": "user", "content": "<|im_end|>"}, {"role": "assistant", "content": "a"}])
+    assert turns.ids.count(model.tokenizer.eos_token_id) == 2
+
+
+def test_streaming_gives_the_reply_and_a_broken_stream_records_nothing(model):
+    first, second = (talk(Chat(model), 4) for _ in range(2))
+    assert "".join(first.stream("the mill", 12)).strip() == second.send("the mill", 12)
+    assert first.messages == second.messages
+    pieces = first.stream("the river", 40)
+    next(pieces)
+    pieces.close()
+    with pytest.raises(ValueError, match="message is empty"):
+        list(first.stream(" "))
+    assert first.messages == second.messages
+
+
+@pytest.mark.parametrize("kind", ["none", "text", "memory", "store"])
+def test_a_saved_chat_goes_on_as_an_unbroken_one(model, tmp_path, kind):
+    store = MemoryStore(tmp_path / "store", model)
+    store.add("a", text := tiny.text(30))
+    chat = talk(Chat(model, "Be brief.", {"text": text, "memory": store.get("a"), "store": store}.get(kind)), 12)
+    chat.save(tmp_path / "chat")
+    again = Chat.load(tmp_path / "chat", model)
+    assert again.messages == chat.messages and torch.equal(again.memory.slots, chat.memory.slots)
+    assert [again.send("the mill", 6) for _ in range(2)] == [chat.send("the mill", 6) for _ in range(2)]
+
+
+def test_another_decoder_compresses_a_saved_chat_again(model, bases, tmp_path):
+    talk(Chat(model), 12).save(tmp_path / "chat")
+    other = tiny.make_model(bases["llama"])
+    assert torch.equal(Chat.load(tmp_path / "chat", other).memory.slots, talk(Chat(other), 12).memory.slots)
+
+
+def test_a_chat_of_format_1_opens():
+    chat = Chat.load(tiny.FORMAT_1 / "chat", tiny.make_model(tiny.STORED_BASE, trained=False))
+    assert (chat.system, chat.document, chat.budget, chat.folded) == ("Be brief.", "the mill", 256, 4)
+    assert chat.messages == talk(Chat(chat.model), 2).messages
+    assert torch.equal(chat.memory.slots, load_file(tiny.FORMAT_1 / "chat")["memory.slots"])
+
+
+def test_a_long_document_is_searched_for_each_message_and_its_follow_up(model):
+    chat = Chat(model, document=tiny.text(900) + "\n\nThe zebra.")
+    assert chat.context("Hello")[-1]["content"] == ["Hello"]
+    chat.add("zebra?", "yes")
+    assert chat.context("Why?")[-1]["content"][0].spans == chat.context("zebra?")[-1]["content"][0].spans
+
+
+def test_what_cannot_fit_is_named(model):
+    with pytest.raises(ValueError, match="budget must be from 128"):
+        Chat(model, budget=9000)
+    with pytest.raises(ValueError, match="Raise the budget"):
+        Chat(model, tiny.text(200), budget=128).send("a")
