@@ -1,5 +1,6 @@
-"""Compress a document once, answer questions from its memory, and compare with reading the text."""
+"""Compress a document once, answer questions from its memories, and compare with reading the text."""
 
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,20 +28,29 @@ def main(text: str, questions: dict[str, str]) -> None:
     model = AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT)
     model.ask("What is this?", model.compress("A warm-up, so that neither side pays for the first call."))
 
-    memory, compression = timed(model.compress, text)
-    ratio = memory.num_tokens / len(memory)
-    print(f"{len(text.split()):,} words, {memory.num_tokens:,} tokens -> {len(memory):,} slots ({ratio:.1f}x)")
-    print(f"Compressed once, in {compression:.1f} s\n")
-    memory_total = text_total = 0.0
-    for question, expected in questions.items():
-        from_memory, memory_seconds = timed(model.ask, question, memory)
-        from_text, text_seconds = timed(model.ask, question, text)
-        memory_total, text_total = memory_total + memory_seconds, text_total + text_seconds
-        print(f"{question}  (the document says: {expected})")
-        print(f"  memory       {memory_seconds:5.2f} s  {from_memory}")
-        print(f"  uncompressed {text_seconds:5.2f} s  {from_text}")
-    print(f"\nFrom memory: {memory_total:.1f} s, or {compression + memory_total:.1f} s with the compression")
-    print(f"Uncompressed: {text_total:.1f} s")
+    with tempfile.TemporaryDirectory() as folder:
+        store = pic_compressor.MemoryStore(folder, model)
+        _, compression = timed(store.add, "document", text)
+        memory = store.get("document")
+        ratio = memory.num_tokens / len(memory)
+        print(f"{len(text.split()):,} words, {memory.num_tokens:,} tokens -> {len(memory):,} slots ({ratio:.1f}x)")
+        print(f"Compressed once, in {compression:.1f} s\n")
+        readers: dict[str, Callable[[str], str]] = {
+            "retrieved memory": lambda question: store.ask(question, read="memory").text,
+            "whole memory": lambda question: model.ask(question, memory),
+            "uncompressed": lambda question: model.ask(question, text),
+        }
+        totals = dict.fromkeys(readers, 0.0)
+        for question, expected in questions.items():
+            print(f"{question}  (the document says: {expected})")
+            for name, read in readers.items():
+                answer, seconds = timed(read, question)
+                totals[name] += seconds
+                print(f"  {name:16} {seconds:5.2f} s  {answer}")
+    print()
+    for name, total in totals.items():
+        included = "" if name == "uncompressed" else f", or {total + compression:.1f} s with the compression"
+        print(f"All questions, {name}: {total:.1f} s{included}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from .cells import Cells
 
 ATTENTION_NAME = "pic"
+STEP_QUERIES = 96
 
 
 class Packing:
@@ -81,12 +82,76 @@ class Pass:
         with suppress(_Filled):
             self.run(layers, embeddings, positions)
 
-    def bias(self, visible: Tensor, groups: int, like: Tensor) -> Tensor:
-        """`visible` as scores to add, for queries whose head groups are folded into their length."""
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        """Every argument, and the result, is (tokens, heads, head size)."""
+        query = self.packing.pad(query).transpose(1, 2)
+        key, value = self.after_past(layer, key, value)
+        self._keep(layer, key, value)
+        return self._attend_padded(layer, query, key, value, scaling)
+
+    def after_past(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Packed states as padded rows, (batch, kv heads, past + width, head size)."""
+        key, value = (self.packing.pad(x).transpose(1, 2) for x in (key, value))
+        if len(self.past_keys):
+            key = torch.cat([self.past_keys[layer].to(key).expand(len(key), -1, -1, -1), key], dim=2)
+            value = torch.cat([self.past_values[layer].to(value).expand(len(key), -1, -1, -1), value], dim=2)
+        return key, value
+
+    def _keep(self, layer: int, key: Tensor, value: Tensor) -> None:
+        if self.keep_states:
+            self.keys.append(key)
+            self.values.append(value)
+        if layer == self.last_layer:
+            raise _Filled
+
+    def _attend_padded(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        batch, heads, width, size = query.shape
+        if self.visible is None:
+            # Blank queries for the past align the causal kernel's diagonal, so that no mask is needed.
+            past = key.shape[2] - width
+            query = F.pad(query, (0, 0, past, 0))
+            output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True)
+            return self.packing.pack(output[:, :, past:].transpose(1, 2))
+        # The heads of a group are folded into their length, so that keys are not repeated.
+        groups = heads // key.shape[1]
+        query = query.reshape(batch, -1, groups * width, size)
         if self._bias is None:
-            bias = torch.zeros(visible.shape, dtype=like.dtype, device=visible.device)
-            self._bias = bias.masked_fill_(~visible, torch.finfo(like.dtype).min).repeat(1, groups, 1)[:, None]
-        return self._bias.to(like.device)
+            bias = torch.zeros(self.visible.shape, dtype=query.dtype, device=query.device)
+            self._bias = bias.masked_fill_(~self.visible, torch.finfo(query.dtype).min).repeat(1, groups, 1)[:, None]
+        if self.cells is None:
+            output = F.scaled_dot_product_attention(query, key, value, self._bias, scale=scaling)
+        else:
+            places = None if self.places is None else self.places.repeat(1, groups)
+            output = self.cells.attend(layer, query, key, value, self._bias, scaling, places)
+        return self.packing.pack(output.reshape(batch, heads, width, size).transpose(1, 2))
+
+
+class SegmentPass(Pass):
+    """Causal segments after one shared past. It keeps their states as they come, with no past and no padding."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        self._keep(layer, key, value)
+        if not query.is_cpu:
+            padded = self.packing.pad(query).transpose(1, 2)
+            return self._attend_padded(layer, padded, *self.after_past(layer, key, value), scaling)
+        # At these lengths the CPU's causal kernel computes the whole square. Steps of queries spare most of its
+        # upper half, and each segment on its own spares the padding.
+        past_keys, past_values = self.past_keys[layer].to(key), self.past_values[layer].to(value)
+        if self._bias is None:
+            longest = past_keys.shape[2] + self.packing.shape[1]
+            self._bias = query.new_full((STEP_QUERIES, longest), -torch.inf).triu_(longest - STEP_QUERIES + 1)
+        outputs = []
+        segments = (x.transpose(0, 1)[None].split(self.packing.lengths, dim=2) for x in (query, key, value))
+        for queries, keys, values in zip(*segments, strict=True):
+            keys, values = torch.cat([past_keys, keys], dim=2), torch.cat([past_values, values], dim=2)
+            end = past_keys.shape[2]
+            for step in queries.chunk(-(-queries.shape[2] // STEP_QUERIES), dim=2):
+                end += step.shape[2]
+                seen = keys[:, :, :end], values[:, :, :end], self._bias[-step.shape[2] :, -end:]
+                outputs.append(
+                    F.scaled_dot_product_attention(step, *seen, scale=scaling, enable_gqa=True)[0].transpose(0, 1)
+                )
+        return torch.cat(outputs)
 
 
 def pic_attention(
@@ -100,36 +165,9 @@ def pic_attention(
     pic_pass: Pass,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    packing, layer = pic_pass.packing, module.layer_idx
     # Under autocast the rotation leaves queries and keys in float32 beside lower-precision values.
-    query, key, value = (packing.pad(x[0].transpose(0, 1).to(value.dtype)).transpose(1, 2) for x in (query, key, value))
-    batch, heads, width, size = query.shape
-    if len(pic_pass.past_keys):
-        key = torch.cat([pic_pass.past_keys[layer].to(key).expand(batch, -1, -1, -1), key], dim=2)
-        value = torch.cat([pic_pass.past_values[layer].to(value).expand(batch, -1, -1, -1), value], dim=2)
-    if pic_pass.keep_states:
-        pic_pass.keys.append(key)
-        pic_pass.values.append(value)
-    if layer == pic_pass.last_layer:
-        raise _Filled
-
-    if pic_pass.visible is None:
-        # Blank queries for the past align the causal kernel's diagonal, so that no mask is needed.
-        past = key.shape[2] - width
-        query = F.pad(query, (0, 0, past, 0))
-        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True)
-        output = output[:, :, past:]
-    else:
-        groups = heads // key.shape[1]
-        query = query.reshape(batch, -1, groups * width, size)
-        bias = pic_pass.bias(pic_pass.visible, groups, query)
-        if pic_pass.cells is None:
-            output = F.scaled_dot_product_attention(query, key, value, bias, scale=scaling)
-        else:
-            places = None if pic_pass.places is None else pic_pass.places.repeat(1, groups)
-            output = pic_pass.cells.attend(layer, query, key, value, bias, scaling, places)
-        output = output.reshape(batch, heads, width, size)
-    return packing.pack(output.transpose(1, 2))[None], None
+    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    return pic_pass.attend(module.layer_idx, query, key, value, scaling)[None], None
 
 
 def keep_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .attention import ATTENTION_NAME, keep_input
+from .few_tokens import split
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 FIXED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
@@ -44,6 +45,7 @@ def share_layers(model: PreTrainedModel, count: int | None = None) -> PreTrained
     for module in tree.modules():
         module._forward_hooks.clear()
         module._forward_pre_hooks.clear()
+        split(module)
     for layer in tree.layers:
         layer.self_attn.register_forward_pre_hook(keep_input, with_kwargs=True)
     return tree

@@ -75,7 +75,7 @@ def greedy(
     outputs: list[list[int]] = [[] for _ in tips]
     active, rows = list(range(len(tips))), list(range(len(past.positions)))
     for step in range(limit):
-        tokens = torch.argmax(reader.model.get_output_embeddings()(hidden), dim=-1).tolist()
+        tokens = torch.argmax(reader.head()(hidden), dim=-1).tolist()
         for branch, token in zip(active, tokens, strict=True):
             if token not in stops:
                 outputs[branch].append(token)

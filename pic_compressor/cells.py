@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .few_tokens import project, weigh
 from .memory import Memory
 from .rotation import Rotation
 
 # On a CPU, up to this many queries take plain products, which read the cells where they lie. More, and any on an
 # accelerator, take the fused kernel, for which cells and text are copied together.
 FEW_QUERIES = 1024
+DECODING_QUERIES = 16  # up to one token of one row, where the number of operations costs more than their size
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Cells:
     positions: list[Tensor]  # (rows, cells)
     bias: list[Tensor] | None  # (rows, cells): hides padding, and holds the gates of training
     slots: list[int]  # how many positions each row's memories take
+    layers: list[tuple[Tensor, Tensor, Tensor]] | None = None  # of one row: keys, values, and which heads own them
 
     @classmethod
     def place(cls, placed: Sequence[Sequence[tuple[int, Memory]]], tree: nn.Module, like: Tensor) -> "Cells":
@@ -56,23 +59,34 @@ class Cells:
         # Keys turn a layer at a time, which stays in the processor's cache.
         layer_sizes = [sizes[at : at + heads] for at in range(0, len(sizes), heads)]
         totals = list(map(sum, layer_sizes))
-        layered = zip(pool.index_select(0, key_rows).split(totals), positions.split(totals), layer_sizes, strict=True)
-        keys = [x for own, at, counts in layered for x in by_head(Rotation(tree, at)(own.to(like)), counts)]
+        layered = zip(pool.index_select(0, key_rows).split(totals), positions.split(totals), strict=True)
+        layer_keys = [Rotation(tree, at)(own.to(like)) for own, at in layered]
         del layered
-        values = by_head(pool.index_select(0, key_rows + heads * width).to(like), sizes)
-        bias = None
+        layer_values = pool.index_select(0, key_rows + heads * width).to(like).split(totals)
+        keys, values = (
+            [x for own, counts in zip(kind, layer_sizes, strict=True) for x in by_head(own, counts)]
+            for kind in (layer_keys, layer_values)
+        )
+        bias = together = None
         if gates is not None or not is_real.all():
             bias = by_head(torch.where(is_real, 0.0 if gates is None else gates[source], -torch.inf), sizes)
-        return cls(keys, values, by_head(positions, sizes), bias, [sum(len(m) for _, m in own) for own in placed])
+        elif len(placed) == 1:
+            is_own = owners[source] % heads == torch.arange(heads, device=like.device)[:, None, None]
+            ownership = torch.where(is_own, like.new_zeros(()), -torch.inf).split(totals, dim=-1)
+            together = list(zip(layer_keys, layer_values, ownership, strict=True))
+        slots = [sum(len(memory) for _, memory in own) for own in placed]
+        return cls(keys, values, by_head(positions, sizes), bias, slots, together)
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (*self.keys, *self.values, *self.positions))
+        return sum(
+            x.nbytes for x in (*self.keys, *self.values, *self.positions, *(own for _, _, own in self.layers or ()))
+        )
 
     def select(self, rows: list[int]) -> "Cells":
         slots = [self.slots[row] for row in rows]
         if len(self.keys[0]) == 1:
-            return Cells(self.keys, self.values, self.positions, self.bias, slots)
+            return Cells(self.keys, self.values, self.positions, self.bias, slots, self.layers)
         index = torch.tensor(rows[:1] if len(set(rows)) == 1 else rows, device=self.keys[0].device)
         keys, values, positions, bias = (
             [x.index_select(0, index) for x in heads or ()]
@@ -87,7 +101,9 @@ class Cells:
 
         A query sees the cells before its place in `places` (rows, queries), or all of them without it.
         """
-        if query.device.type == "cpu" and query.shape[2] <= FEW_QUERIES:
+        if self.layers and places is None and len(query) == 1 and query.shape[2] <= DECODING_QUERIES:
+            return _all_heads(query[0], key[0], value[0], bias[0], *self.layers[layer], scaling)[None]
+        if query.is_cpu and query.shape[2] <= FEW_QUERIES:
             attend, text = _by_products, torch.add(bias, query @ key.mT, alpha=scaling).unbind(1)
         else:
             attend, text = partial(_fused, bias[:, 0]), key.unbind(1)  # type: ignore[assignment]
@@ -117,6 +133,23 @@ def _sort(groups: Tensor, gates: Tensor | None, heads: int, rows: int) -> tuple[
     spots = torch.arange(len(order), device=order.device) + shifts.repeat_interleave(counts)
     source = order.new_full((int(widths.sum()),), -1).index_copy_(0, spots, order)
     return source.clamp(min=0), source >= 0, (widths[::rows] * rows).tolist()
+
+
+def _all_heads(
+    query: Tensor,
+    text_keys: Tensor,
+    text_values: Tensor,
+    text_bias: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    ownership: Tensor,
+    scaling: float,
+) -> Tensor:
+    """Every head of a layer scores all of its cells at once, and `ownership` hides those of other heads."""
+    on_cells = torch.add(ownership, project(query, keys), alpha=scaling)
+    weights = torch.cat([on_cells, torch.baddbmm(text_bias, query, text_keys.mT, alpha=scaling)], dim=-1).softmax(-1)
+    on_cells, on_text = weights.to(query.dtype).split([len(keys), text_keys.shape[1]], dim=-1)
+    return torch.baddbmm(weigh(on_cells.flatten(0, 1), values).view_as(query), on_text, text_values)
 
 
 def _by_products(

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .adapters import add_adapters
-from .attention import Pass
+from .attention import Pass, SegmentPass
 from .backbone import hide_weights, share_layers
 from .carriers import Converter, KvWriter, SegmentBatch
 from .configuration_pic import PicCompressorConfig
@@ -35,6 +35,10 @@ class Compressor(nn.Module):
         super().__init__()
         self.config, self.reader = config, reader
         hidden, layers = base.config.hidden_size, depth(config, base)
+        if config.segment_size + len(reader.sink_ids) > (window := base.config.max_position_embeddings):
+            raise ValueError(
+                f"segment_size {config.segment_size:,} and the sink do not fit the base's window of {window:,}."
+            )
         self.model = share_layers(base, layers)
         heads = base.config.num_key_value_heads, reader.head_size
         if config.form == "selected":
@@ -63,7 +67,7 @@ class Compressor(nn.Module):
         sink = self.reader.sink()
         with torch.no_grad():
             embeddings = self.reader.embed(batch.ids)
-            context = Pass(batch.tokens, sink.keys, sink.values, keep_states=True, encode_inputs=encode)
+            context = SegmentPass(batch.tokens, sink.keys, sink.values, keep_states=True, encode_inputs=encode)
             context.fill(self.reader.layers, embeddings, sink.width + batch.offsets)
 
         if self.config.form == "plain":
@@ -71,9 +75,9 @@ class Compressor(nn.Module):
         else:
             means = batch.block_sum(batch.block_softmax(batch.salience)[:, None] * embeddings)
             tokens, positions = means + self.memory_token, batch.centres
-        deep = len(self.model.layers)
-        visible = self.visible(batch, sink.width)
-        memory = Pass(batch.slots, context.keys[:deep], context.values[:deep], visible, encode_inputs=keep)
+        seen = [context.after_past(i, context.keys[i], context.values[i]) for i in range(len(self.model.layers))]
+        past_keys, past_values = [keys for keys, _ in seen], [values for _, values in seen]
+        memory = Pass(batch.slots, past_keys, past_values, self.visible(batch, sink.width), encode_inputs=keep)
         last = memory.run(self.model, tokens.to(embeddings.dtype), sink.width + positions)
         if selects:
             return self.selector(batch, context, last, self.model, sink.width, soft)
@@ -83,10 +87,7 @@ class Compressor(nn.Module):
         free_of_position = Rotation(self.model, -(sink_width + batch.offsets[:, None]))
         slots = []
         for layer, (writer, memory_inputs) in enumerate(zip(self.writers, memory_states, strict=True)):
-            keys, values = (
-                batch.tokens.pack(x[layer][:, :, sink_width:].transpose(1, 2)) for x in (context.keys, context.values)
-            )
-            states = torch.stack([free_of_position(keys), values], dim=2)
+            states = torch.stack([free_of_position(context.keys[layer]), context.values[layer]], dim=2)
             slots.append(writer(batch, states, context.inputs[layer], memory_inputs).permute(2, 1, 0, 3))
         return torch.stack(slots)
 

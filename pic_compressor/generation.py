@@ -117,16 +117,17 @@ class CellReader(nn.Module):
             visible &= attention_mask[:, None].bool()
         past = [[getattr(layer, name) for layer in cache.layers] if before else [] for name in ("keys", "values")]
         run = Pass(Packing([width] * rows, embeddings.device), *past, visible, keep_states=True, cells=self.cells)  # type: ignore[misc]
-        output = self.reader.layers(
-            inputs_embeds=embeddings.flatten(0, 1)[None],
-            position_ids=(position_ids + self.shifts).view(1, -1),
-            use_cache=False,
-            output_hidden_states=output_hidden_states,
-            pic_pass=run,
-        )
+        with torch.inference_mode():  # which spares each small operation its bookkeeping
+            output = self.reader.layers(
+                inputs_embeds=embeddings.flatten(0, 1)[None],
+                position_ids=(position_ids + self.shifts).view(1, -1),
+                use_cache=False,
+                output_hidden_states=output_hidden_states,
+                pic_pass=run,
+            )
         for layer, keys, values in zip(cache.layers, run.keys, run.values, strict=True):
             layer.keys, layer.values = keys, values
-        states = output.hidden_states and tuple(x.view_as(embeddings) for x in output.hidden_states)
+        states = output.hidden_states and tuple(x.view_as(embeddings).clone() for x in output.hidden_states)
         return BaseModelOutputWithPast(output.last_hidden_state.view_as(embeddings), cache, states)
 
 
@@ -147,6 +148,7 @@ def generate(reader: Reader, rows: list[list[Part]], input_ids: Tensor, options:
     if past.cells:
         decoder = copy.copy(decoder)
         decoder._modules = {**decoder._modules, decoder.base_model_prefix: CellReader(reader, past.cells)}
+        decoder.set_output_embeddings(reader.head())
     output = decoder.generate(
         input_ids=input_ids.to(tails.device),
         inputs_embeds=torch.nn.functional.pad(reader.embed(tails), (0, 0, past.width, 0)),

@@ -1,15 +1,17 @@
 """Runs a frozen model over any mix of text and memory, and then over several branches that share it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .attention import Packing, Pass
 from .backbone import share_layers
 from .cells import Cells
+from .few_tokens import split
 from .fingerprint import weights_state
 from .memory import Memory
 
@@ -58,6 +60,9 @@ class Reader:
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(ids)
+
+    def head(self) -> nn.Module:
+        return split(copy.copy(self.model.get_output_embeddings()))
 
     def sink(self) -> Past:
         """The sink's keys and values, computed once for each state of the weights."""

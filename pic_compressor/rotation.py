@@ -1,5 +1,7 @@
 """Moves keys between positions, which is what lets a stored memory stand anywhere."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +12,12 @@ class Rotation:
     def __init__(self, tree: nn.Module, positions: Tensor) -> None:
         angles = positions[..., None].float() * tree.get_buffer("rotary_emb.inv_freq").float()
         self.cos, self.sin = angles.cos(), angles.sin()
+
+    def at(self, index: Tensor) -> "Rotation":
+        """The rotation of `positions[index]`, without taking sines again."""
+        chosen = copy.copy(self)
+        chosen.cos, chosen.sin = self.cos.index_select(0, index), self.sin.index_select(0, index)
+        return chosen
 
     def __call__(self, keys: Tensor) -> Tensor:
         first, second = keys.chunk(2, dim=-1)

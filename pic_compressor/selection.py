@@ -68,7 +68,7 @@ class Selector(nn.Module):
     state of the block's memory token, and f the token's features:
 
         score = b + a·f + centred(w·rms(x) + u·rms(m))
-        cell  = state + log4(ratio) · (gain · state + size · (U (D rms(x) + E rms(m)) + shift))
+        cell  = state + log4(ratio) · (scale · state + size · (U (D rms(x) + E rms(m)) + shift))
 
     `size` is a value's root mean square, which differs a hundredfold between layers, and 1 for a key. Centring over
     the segment leaves a head's share to b alone: through w, every step of training would jolt it.
@@ -118,19 +118,14 @@ class Selector(nn.Module):
 
         kept, gates = self._choose(batch, scores, soft)
         tokens, owners = kept.nonzero().unbind(1)  # in the text's order
-        segments = torch.repeat_interleave(lengths)[tokens]
-        offsets, ratios = batch.offsets[tokens], (lengths / slots)[segments]
-        states, corrections = self._gather(context, codes[..., heads:], owners, tokens, segments, sink_width + offsets)
-        keys, values = states.float().unbind(1)
-        states = torch.stack([Rotation(tree, -(sink_width + offsets))(keys), values], dim=1)
-        size = torch.stack([torch.ones_like(ratios), values.square().mean(dim=-1).sqrt()], dim=1)[..., None]
-        change = self.scale.index_select(0, owners) * states + size * (corrections + self.shift.index_select(0, owners))
-        cells = torch.addcmul(states, change, ratios.log2()[:, None, None] / 2)
+        segments = torch.repeat_interleave(lengths)
+        ratios, turn_back = (lengths / slots)[segments], Rotation(tree, -(sink_width + batch.offsets))
+        cells = self._cells(context, codes[..., heads:], turn_back, ratios.log2() / 2, tokens, owners)
 
         def deal(numbers: Tensor) -> Tensor:
             return numbers.unflatten(0, (-1, layers, heads)).movedim(0, 2)
 
-        places = batch.first_slots[segments] + ((offsets + 0.5) / ratios - 0.5)
+        places = (batch.first_slots[segments] + ((batch.offsets + 0.5) / ratios - 0.5))[tokens]
         own_gates = None if gates is None else deal(gates[kept])
         routes = Routes(deal(owners).short(), deal(places), deal(scores.detach()[kept]).half(), own_gates)
         return deal(cells).permute(0, 3, 1, 2, 4), routes
@@ -151,17 +146,23 @@ class Selector(nn.Module):
         candidates = counts(list(map(candidate_slots, batch.tokens.lengths, slots)))
         return by_token(best(rows.detach(), candidates)), by_token(log_gates(rows, counts(slots)))
 
-    def _gather(
-        self, context: Pass, codes: Tensor, owners: Tensor, tokens: Tensor, segments: Tensor, columns: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The kept cells' states and low-rank corrections, each (cells, 2, head size). The context is used up."""
+    def _cells(
+        self, context: Pass, codes: Tensor, turn_back: Rotation, strengths: Tensor, tokens: Tensor, owners: Tensor
+    ) -> Tensor:
+        """The kept cells, corrected: (cells, 2, head size). The context is used up a layer at a time."""
         layers, heads = self.head_score.shape
         order = owners.argsort(stable=True)
         counts = torch.bincount(owners // heads, minlength=layers).tolist()
-        states, corrections = [], []
-        for own, code, up in zip(order.split(counts), codes.unbind(), self.up.unbind(), strict=True):
-            head, keys, values = owners[own] % heads, context.keys.pop(0), context.values.pop(0)
-            states.append(torch.stack([x[segments[own], head, columns[own]] for x in (keys, values)], dim=1))
-            corrections.append((code @ up).view(-1, 2, keys.shape[-1]).index_select(0, tokens[own] * heads + head))
-        back = order.argsort()
-        return torch.cat(states).index_select(0, back), torch.cat(corrections).index_select(0, back)
+        adjustments = torch.stack([self.scale, self.shift], dim=1).split(heads)
+        cells = []
+        for own, code, up, adjustment in zip(
+            order.split(counts), codes.unbind(), self.up.unbind(), adjustments, strict=True
+        ):
+            token, head = tokens[own], owners[own] % heads
+            keys, values = (x.pop(0)[token, head].float() for x in (context.keys, context.values))
+            states = torch.stack([turn_back.at(token)(keys), values], dim=1)
+            size = F.pad(values.square().mean(dim=-1, keepdim=True).sqrt(), (1, 0), value=1.0)[..., None]
+            low_rank = (code @ up).view(-1, *states.shape[1:]).index_select(0, token * heads + head)
+            scale, shift = adjustment.index_select(0, head).unbind(1)
+            cells.append(states.addcmul(strengths[token, None, None], scale * states + size * (low_rank + shift)))
+        return torch.cat(cells).index_select(0, order.argsort())

@@ -4,6 +4,4 @@ objective: distill
 group_sizes: [1]
 max_steps: 16
 eval_size: 96
-dtype: bfloat16
-bf16: true
 output_dir: runs/pic-smollm2-360m-distill

@@ -1,4 +1,4 @@
-"""Training against the straightforward way, `generate` against distilgpt2, and the cost of a long text.
+"""Training against the straightforward way, and the cost of a long text. `python -m benchmarks` calls `generation`.
 
 Times are process CPU time on one thread, so other work on the machine does not count.
 """
@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from modeling_brillm_cs import DEFAULT_CHECKPOINT, BrillmCsConfig, BrillmCsForCausalLM, BrillmCsState
 from modeling_brillm_cs.edges import strength
@@ -24,6 +24,7 @@ from modeling_brillm_cs.edges import strength
 from .harness import LENGTH, Corpus, results_file, save_results, train_quietly
 
 NEGATIVES = 400
+PROMPT = "长江是中国最长的河流，它发源于青"
 PATHS = ("kernels", "plain")
 
 
@@ -91,7 +92,8 @@ def training(stream: Tensor) -> dict[str, Any]:
     }
 
 
-def generation(model: BrillmCsForCausalLM, prompt: Tensor, tokens: int = 64, repeats: int = 3) -> dict[str, Any]:
+def generation(model: BrillmCsForCausalLM, tokens: int = 64, repeats: int = 3) -> dict[str, Any]:
+    prompt = torch.tensor([AutoTokenizer.from_pretrained(model.name_or_path).encode(PROMPT)])
     peer = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
 
     def rate(generator: PreTrainedModel, sample: bool) -> float:
@@ -142,7 +144,6 @@ def main() -> None:
     corpus, model = Corpus.load(options.model, options.data), BrillmCsForCausalLM.from_pretrained(options.model)
     text = torch.cat(corpus.held_out).long()
     results = {
-        "generation": generation(model, text[None, 1:17]),
         "long_text": long_text(model, text),
         "training": training(corpus.stream),
     }

@@ -1,124 +1,122 @@
-"""Time to the first token beside the plain decoder and a reused prefix cache, and how compression scales."""
+"""Us and every peer, interleaved: compression, the first token, decoding, memory, scaling and training."""
 
 import argparse
-import json
+import platform
+import re
 import statistics
-import threading
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-from transformers import AutoModel, DynamicCache
+from tqdm.auto import tqdm
 
 import pic_compressor
 from pic_compressor import PicCompressorModel
 from pic_compressor.files import read_text
 
-QUESTION = "When was the company founded?"
+from . import contenders
+from .costs import OTHER_MODELS, Sizes
+from .kvpress_peer import KvPress
+from .llmlingua import LlmLingua
+from .meters import Peak, seconds
+
 DOCUMENT = Path(__file__).parents[2] / "examples" / "lighthouse_railway.md"
-QUICK_REPEATS = 5  # of a case that takes under a second, in each round
+RATIOS = (4, 16)
+BATCH, BATCH_TOKENS = 8, 2048
+SCALING_TOKENS = 4000
 
 
-def first_tokens(model: PicCompressorModel, source: str, count: int) -> str:
-    """`source`, repeated as needed, cut to `count` tokens."""
-    text = "\n\n".join([source] * (count // len(model.layout.ids(source)) + 2))
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=pic_compressor.DEFAULT_CHECKPOINT)
+    parser.add_argument("--text", type=Path, default=DOCUMENT, help="repeated as needed")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 2048, 4096, 8000, 32768])
+    parser.add_argument("--rounds", type=int, default=3, help="for single texts at 4x; the other cases run once")
+    parser.add_argument("--device", default=str(torch.accelerator.current_accelerator(True) or "cpu"))
+    parser.add_argument("--dtype", help="default: float32 on a CPU, else the model's own")
+    parser.add_argument("--kvpress_python", help="the Python of an environment that has kvpress; without it, none")
+
+
+def hardware(model: PicCompressorModel) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else name and name[1]
+    return {
+        "device": device or platform.processor(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "torch": torch.__version__,
+    }
+
+
+def product_rate(model: PicCompressorModel) -> float:
+    """Operations a second: the best of several large products, square and of the model's own shape."""
+    side, config, rates = 2048 if model.device.type == "cpu" else 8192, model.decoder.config, []
+    for inner, outer in ((side, side), (config.hidden_size, config.intermediate_size)):
+        a, b = (torch.randn(rows, inner, device=model.device, dtype=model.dtype) for rows in (side, outer))
+        rates += [2 * side * inner * outer / seconds(partial(torch.mm, a, b.T)) for _ in range(4)]
+    return max(rates)
+
+
+def excerpt(model: PicCompressorModel, source: str, count: int, row: int = 0) -> str:
+    """`count` tokens of `source`, which is repeated as needed. Each row starts at another paragraph."""
+    text = "\n\n".join([source] * (count // len(model.layout.ids(source)) + 3)).split("\n\n", row)[-1]
     return text[: model.layout.tokenize(text).starts[count]]
 
 
-def seconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
-
-
-@torch.no_grad()
-def first_token(model: PicCompressorModel, text: str, rounds: int) -> dict[str, Any]:
-    """Every case reads the same context, prompt and question. The peers run the stock model, with SDPA."""
-    decoder, head = model.decoder, model.layout.sink + model.layout.ids(text)
-    tree = model.question_tree([QUESTION])
-    tail = tree.stem + tree.branches[0]
-    memory, cache = model.compress(text), DynamicCache()
-    decoder(inputs_embeds=model.embed(head)[None], cache=cache, logits_to_keep=1)
-
-    def plain(ids: list[int], cache: DynamicCache | None = None) -> int:
-        return int(decoder(inputs_embeds=model.embed(ids)[None], cache=cache, logits_to_keep=1).logits.argmax())
-
-    def from_prefix_cache() -> None:
-        plain(tail, cache)
-        cache.crop(-len(tail))
-
-    cache_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    cases: dict[str, tuple[Callable[[], Any], int]] = {
-        "plain decoder": (lambda: plain(head + tail), 0),
-        "compress, then ask": (lambda: model.ask(QUESTION, model.compress(text), max_new_tokens=1), 0),
-        "reused full prefix cache": (from_prefix_cache, cache_bytes),
-        "stored memory": (lambda: model.ask(QUESTION, memory, max_new_tokens=1), memory.nbytes),
-    }
-    times: dict[str, list[float]] = {name: [] for name in cases}
-    for _ in range(rounds):
-        for name, (function, stored) in cases.items():
-            times[name] += [seconds(function) for _ in range(QUICK_REPEATS if stored else 1)]
-    baseline = statistics.median(times["plain decoder"])
-    return {
-        name: {
-            "seconds": round(statistics.median(own), 3),
-            "range": [round(min(own), 3), round(max(own), 3)],
-            "times_sooner": round(baseline / statistics.median(own), 2),
-            "stored_mb": round(cases[name][1] / 1e6, 1),
-        }
-        for name, own in times.items()
-    }
-
-
-def scaling(model: PicCompressorModel, short: str, long: str) -> dict[str, Any]:
-    """The long text is timed between runs of the short one. Memory is the process's resident size, every 5 ms."""
-    process, done = psutil.Process(), threading.Event()
-    model.ask(QUESTION, model.compress("Every weight is read once, so that all of the model is resident."), 1)
-    sizes = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.005):
-            sizes.append(process.memory_info().rss)
-
-    watcher, results = threading.Thread(target=watch), []
-    watcher.start()
+def scaling(model: PicCompressorModel, source: str) -> dict[str, Any]:
+    """The long text is timed between runs of the short one."""
+    short, long = (excerpt(model, source, count) for count in (SCALING_TOKENS, 10 * SCALING_TOKENS))
+    sizes: list[int] = []
     short_times = [seconds(lambda: model.compress(short))]
-    long_time = seconds(lambda: results.append(model.compress(long).nbytes))
+    with Peak(model.device) as peak:
+        long_time = seconds(lambda: sizes.append(model.compress(long).nbytes))
     short_times += [seconds(lambda: model.compress(short)) for _ in range(2)]
-    done.set()
-    watcher.join()
     return {
+        "tokens": [SCALING_TOKENS, 10 * SCALING_TOKENS],
         "short_seconds": [round(value, 2) for value in short_times],
         "long_seconds": round(long_time, 2),
         "time_ratio": round(long_time / statistics.median(short_times), 2),
-        "result_mb": round(results[0] / 1e6),
-        "peak_mb_beyond_model_and_result": round((max(sizes) - sizes[0] - results[0]) / 1e6),
+        "result_mb": round(sizes[0] / 1e6),
+        "peak_mb_beyond_model_and_result": round((peak.bytes - sizes[0]) / 1e6),
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=pic_compressor.DEFAULT_CHECKPOINT)
-    parser.add_argument("--text", type=Path, default=DOCUMENT)
-    parser.add_argument("--tokens", type=int, default=4096, help="the context of the first-token measure")
-    parser.add_argument("--scaling_tokens", type=int, default=4000, help="timed beside ten times as many; 0 skips it")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", type=Path)
-    options = parser.parse_args()
+@torch.no_grad()
+def run(options: argparse.Namespace, keep: Callable[[dict[str, Any]], None]) -> None:
+    """`keep` is given the results so far, after each length."""
+    model = PicCompressorModel.from_pretrained(options.model, dtype=options.dtype, device_map=options.device)
+    shallow = PicCompressorModel.from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT, decoder=model.decoder)
+    shorten, source = LlmLingua(model.layout.ids, 4, model.dtype, model.device), read_text(options.text)
+    methods: dict[str, Any] = {
+        "plain": lambda texts, ratio: contenders.plain(model, texts),
+        "kv": partial(contenders.pic, model),
+        "embeddings": partial(contenders.pic, shallow),
+        "LLMLingua-2": partial(contenders.lingua, model, shorten),
+    }
+    if options.kvpress_python:
+        methods["kvpress"] = partial(contenders.kvpress, model, KvPress(options.kvpress_python, model))
+    for measure in methods.values():  # every weight becomes resident, and every first call is paid
+        measure([excerpt(model, source, 128)], 4)
 
-    model, source = AutoModel.from_pretrained(options.model), read_text(options.text)
-    result: dict[str, Any] = {"threads": torch.get_num_threads(), "dtype": str(model.dtype), "tokens": options.tokens}
-    if count := options.scaling_tokens:  # first, while the process holds nothing but the model
-        texts = (first_tokens(model, source, tokens) for tokens in (count, 10 * count))
-        result["scaling"] = {"tokens": [count, 10 * count], **scaling(model, *texts)}
-    result["first_token"] = first_token(model, first_tokens(model, source, options.tokens), options.rounds)
-    print(report := json.dumps(result, indent=1))
-    if options.json:
-        options.json.write_text(report + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    sizes = Sizes.of(model.decoder.config)
+    result: dict[str, Any] = {"hardware": hardware(model), "product_rates": [], "runs": []}
+    result["kv_operations"] = {ratio: sizes.compress(ratio) for ratio in RATIOS}
+    result["break_even"] = {
+        name: own.break_even(4) for name, own in {model.decoder_name: sizes, **OTHER_MODELS}.items()
+    }
+    result["scaling"] = scaling(model, source)
+    shapes = [(count, 1) for count in options.tokens] + [(n, BATCH) for n in options.tokens if n <= BATCH_TOKENS]
+    for count, batch in tqdm(shapes, desc="Timing"):
+        texts, in_window = [excerpt(model, source, count, row) for row in range(batch)], contenders.fits(model, count)
+        for number in range(options.rounds if batch == 1 and in_window else 1):
+            result["product_rates"].append(round(product_rate(model)))
+            for ratio in RATIOS[: 1 if number else None]:
+                for name, measure in methods.items():
+                    if (name in ("plain", "kvpress") and not in_window) or (name == "plain" and ratio != RATIOS[0]):
+                        continue
+                    case = {"method": name, "tokens": count, "batch": batch, "ratio": 1 if name == "plain" else ratio}
+                    result["runs"].append(case | measure(texts, ratio))
+        keep(result)

@@ -40,7 +40,7 @@ class AnswerCache:
         self.setting = hashlib.sha256(json.dumps(setting).encode()).hexdigest()
 
     def ask(self, questions: list[list[str]], contexts: Sequence[Context]) -> list[list[str]]:
-        if any(isinstance(context, Memory) for context in contexts):
+        if any(isinstance(part, Memory) for own in contexts for part in (own if isinstance(own, list) else [own])):
             return self.model.ask_many(questions, contexts, self.max_new_tokens)
         keys = [[self._key(context, q) for q in asked] for asked, context in zip(questions, contexts, strict=True)]
         with closing(sqlite3.connect(self.path)) as database, database:

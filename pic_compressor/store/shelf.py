@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 from tqdm.auto import tqdm
 
@@ -51,9 +52,11 @@ class Shelf:
                 row = connection.execute("SELECT checksum, data FROM memories WHERE segment = ?", [segment.id])
                 stored.update((segment.id, data) for checksum, data in row if zlib.crc32(data) == checksum)
         new = self._compress([segment for segment in segments if segment.id not in stored])
-        if new or (stored and self.settings["budget"] is not None):
+        budget, totals = self.settings["budget"], accumulate(map(len, new.values()))
+        fitting = {id: new[id] for id, total in zip(new, totals, strict=True) if budget is None or total <= budget}
+        if fitting or (stored and budget is not None):
             with suppress(OSError):  # a busy or full store costs a later question some time, and this one nothing
-                self._keep(new, list(stored), wait=0)
+                self._keep(fitting, list(stored), wait=0)
         stored.update(new)
         identity = self.settings["decoder"], self.settings["fingerprint"]
         return [decode(stored[s.id], *identity).to(self.model.device, self.model.dtype) for s in segments]

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pic_compressor import PicCompressorConfig, PicCompressorModel
+from pic_compressor import PicCompressorConfig, PicCompressorModel, attention
 from pic_compressor.blocks import BLOCK_CUTS, SPREADS, segment_edges, text_edges
 
 from . import reference, tiny
@@ -28,7 +28,8 @@ AWKWARD = ["Hello", "长江是中国最长的河流。它流经十一个省份�
         ("llama", {"carrier": "embeddings", "form": "plain", "mask": "global"}),
     ],
 )
-def test_fast_path_equals_the_dense_mask_in_outputs_and_gradients(bases, architecture, settings):
+def test_fast_path_equals_the_dense_mask_in_outputs_and_gradients(bases, architecture, settings, monkeypatch):
+    monkeypatch.setattr(attention, "STEP_QUERIES", 7)
     model = tiny.make_model(bases[architecture], **settings)
     tokens = model.layout.tokenize(tiny.text(45))
     (memory,), segments = model.write([tokens], [17]), model._cut(tokens, 17)
@@ -63,6 +64,12 @@ def test_an_untrained_memory_at_ratio_one_is_the_text(tmp_path, rotary):
     ours = model.generate(torch.tensor([prompt]), memory=model.compress(text, ratio=1), **options).logits[0]
     plain = model.decoder(torch.tensor([model.layout.sink + model.layout.ids(text) + prompt])).logits[:, -1]
     assert_close(ours, plain, **CLOSE)
+
+
+def test_the_path_that_accelerators_take_gives_the_same_memory(model, monkeypatch):
+    expected = model.compress(tiny.text(90)).slots
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert_close(model.compress(tiny.text(90)).slots, expected, **CLOSE)
 
 
 def test_a_memory_does_not_depend_on_its_batch(model):

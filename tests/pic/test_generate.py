@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from transformers import GenerationConfig, TextIteratorStreamer
 
 from pic_compressor import cells, prompt_embeds
+from pic_compressor.few_tokens import project, weigh
 
 from . import reference, tiny
 
@@ -112,6 +113,15 @@ def test_prompt_embeds_give_the_same_tokens_from_the_plain_decoder(model, memori
         return
     plain = model.decoder.generate(inputs_embeds=prompt_embeds(model, chat)[None], max_new_tokens=8)
     assert torch.equal(plain, model.generate(**model.prepare_inputs(chat), max_new_tokens=8)[:, -8:])
+
+
+@pytest.mark.parametrize("threads", [2, 12])
+def test_a_projection_split_among_threads_is_the_plain_one(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    inputs, weight, bias = torch.randn(2, 3, 5), torch.randn(8, 5), torch.randn(8)
+    with torch.no_grad():
+        assert_close(project(inputs, weight, bias), inputs @ weight.T + bias)
+        assert_close(weigh(bias[None], weight), bias[None] @ weight)
 
 
 def test_plain_chats_are_the_tokenizers_and_the_decoders_own(model):

@@ -87,4 +87,4 @@ def test_the_demo_prints_ratio_answers_and_times(capsys, tmp_path):
     demo = runpy.run_path(str(ROOT / "examples" / "demo.py"))
     demo["main"](FERRY, {"When was the ferry built?": "in the eighties"})
     printed = capsys.readouterr().out
-    assert re.search(r"slots \(\d\.\dx\)", printed) and printed.count(" s  1987") == 2
+    assert re.search(r"slots \(\d\.\dx\)", printed) and printed.count(" s  1987") == 3

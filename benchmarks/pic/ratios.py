@@ -1,0 +1,57 @@
+"""F1 against the ratio, for both carriers and every peer, on fixed questions. Cells that the file holds are kept."""
+
+from functools import cache, partial
+
+from transformers import AutoModel
+
+import pic_compressor
+from pic_compressor.data import load_passages
+from pic_compressor.evaluation import sample_passages
+from pic_compressor.evaluation.conditions import truncate
+
+from . import harness
+from .kvpress_peer import KvPress
+from .llmlingua import LlmLingua
+
+METHODS = ("kv", "embeddings", "kvpress", "LLMLingua-2", "truncation")
+
+
+def main() -> None:
+    parser = harness.options(__doc__, "ratios", harness.XQUAD)
+    parser.add_argument("--ratios", type=float, nargs="+", default=[4, 8, 16, 64])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--questions", type=int, default=300)
+    parser.add_argument("--kvpress_python", help="the Python of an environment that has kvpress")
+    options = parser.parse_args()
+    if "kvpress" in options.methods and not options.kvpress_python:
+        parser.error("Give --kvpress_python, or leave kvpress out of --methods.")
+    passages = sample_passages(load_passages(options.data, "validation"), options.questions)
+    model = AutoModel.from_pretrained(options.model)
+    shallow = type(model).from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT, decoder=model.decoder)
+    kvpress = cache(lambda: KvPress(options.kvpress_python, model))
+
+    def answers(method: str, ratio: float) -> list[list[str]]:
+        if method == "kvpress":
+            return [kvpress().answer(passage, ratio) for passage in passages]
+        if method in ("kv", "embeddings"):
+            writer = model if method == "kv" else shallow
+            return harness.answer(writer, passages, partial(writer.compress, ratio=ratio))
+        shorten = (
+            partial(truncate, model, ratio=ratio) if method == "truncation" else LlmLingua(model.layout.ids, ratio)
+        )
+        return harness.answer(model, passages, lambda texts: list(map(shorten, texts)))
+
+    controls = {"full_text": list, "no_context": lambda texts: [None] * len(texts)}
+    given = {name: harness.answer(model, passages, read) for name, read in controls.items()}
+    setting = {"questions": options.questions, "documents": len(passages), "controls": harness.scored(passages, given)}
+    for ratio in options.ratios:
+        for method in options.methods:
+            if f"{ratio:g}" not in harness.load(options.json).get(method, {}):
+                scores = harness.scored(passages, {**given, method: answers(method, ratio)})[method]
+                result = harness.load(options.json)
+                result.setdefault(method, {})[f"{ratio:g}"] = scores
+                harness.save(options.json, {**setting, **result})
+
+
+if __name__ == "__main__":
+    main()
