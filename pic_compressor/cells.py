@@ -1,6 +1,6 @@
 """Reading kv memories: each head attends to its own cells, however many it has, and to the text around them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -103,10 +103,11 @@ class Cells:
         """
         if self.layers and places is None and len(query) == 1 and query.shape[2] <= DECODING_QUERIES:
             return _all_heads(query[0], key[0], value[0], bias[0], *self.layers[layer], scaling)[None]
+        attend: Callable[..., Tensor]
         if query.is_cpu and query.shape[2] <= FEW_QUERIES:
             attend, text = _by_products, torch.add(bias, query @ key.mT, alpha=scaling).unbind(1)
         else:
-            attend, text = partial(_fused, bias[:, 0]), key.unbind(1)  # type: ignore[assignment]
+            attend, text = partial(_fused, bias[:, 0]), key.unbind(1)
         outputs = []
         heads = zip(query.unbind(1), text, value.unbind(1), strict=True)
         for at, (own_query, own_text, own_value) in enumerate(heads, start=layer * len(text)):
@@ -114,8 +115,8 @@ class Cells:
             if places is not None:
                 hidden = self.positions[at][:, None] > places[..., None]
                 own_bias = torch.where(hidden, -torch.inf, query.new_zeros(()) if own_bias is None else own_bias)
-            cells = (x[at].to(query.dtype).expand(len(query), -1, -1) for x in (self.keys, self.values))
-            outputs.append(attend(own_query, own_text, own_value, *cells, own_bias, scaling))
+            keys, values = (x[at].to(query.dtype).expand(len(query), -1, -1) for x in (self.keys, self.values))
+            outputs.append(attend(own_query, own_text, own_value, keys, values, own_bias, scaling))
         return torch.stack(outputs, dim=1)
 
 
@@ -181,5 +182,5 @@ def _fused(
 ) -> Tensor:
     bias = (query.new_zeros(()) if bias is None else bias).expand(*query.shape[:2], keys.shape[1])
     keys, values = torch.cat([keys, text_keys], dim=1), torch.cat([values, text_values], dim=1)
-    inputs = query, keys, values, torch.cat([bias, text_bias], dim=-1)
-    return F.scaled_dot_product_attention(*(x[:, None] for x in inputs), scale=scaling)[:, 0]
+    query, keys, values, bias = (x[:, None] for x in (query, keys, values, torch.cat([bias, text_bias], dim=-1)))
+    return F.scaled_dot_product_attention(query, keys, values, bias, scale=scaling)[:, 0]

@@ -180,7 +180,7 @@ class Chat:
         """Write the whole conversation, with its memory and document. Of a store, only its path is kept."""
         state = {name: getattr(self, name) for name in ("system", "budget", "ratio", "messages", "folded")}
         state |= {"fingerprint": self.model.fingerprint, "carrier": self.model.config.carrier}
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for role in ("memory", "document"):
             if isinstance(part := getattr(self, role), Memory):
                 state[role] = {"facts": [part.num_tokens, part.decoder_name, part.fingerprint]}

@@ -115,8 +115,10 @@ class CellReader(nn.Module):
         visible = torch.ones(rows, width, before + width, dtype=torch.bool, device=embeddings.device).tril(before)
         if attention_mask is not None:
             visible &= attention_mask[:, None].bool()
-        past = [[getattr(layer, name) for layer in cache.layers] if before else [] for name in ("keys", "values")]
-        run = Pass(Packing([width] * rows, embeddings.device), *past, visible, keep_states=True, cells=self.cells)  # type: ignore[misc]
+        held = cache.layers if before else []
+        past_keys, past_values = [layer.keys for layer in held], [layer.values for layer in held]
+        packing = Packing([width] * rows, embeddings.device)
+        run = Pass(packing, past_keys, past_values, visible, keep_states=True, cells=self.cells)
         with torch.inference_mode():  # which spares each small operation its bookkeeping
             output = self.reader.layers(
                 inputs_embeds=embeddings.flatten(0, 1)[None],

@@ -37,7 +37,7 @@ def read_tensors(path: str | os.PathLike[str], kind: str, newest_version: int) -
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged, or is not a PIC {kind}: {error}") from error
-    if metadata.get("version") not in map(str, range(1, newest_version + 1)):
+    if metadata.get("version") not in {str(version) for version in range(1, newest_version + 1)}:
         raise ValueError(
             f"{path} has {kind} format {metadata.get('version')}, and this release reads up to {newest_version}. "
             "Upgrade brillm-pic."

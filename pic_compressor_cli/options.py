@@ -116,6 +116,14 @@ class ExportOptions(ModelOptions):
 
 
 @dataclass(kw_only=True)
+class InspectOptions(ModelOptions):
+    """Draw a text's mask and its slots' similarities, and print each slot's text and what the decoder rebuilds."""
+
+    file: str = option("a text of up to 2,048 tokens; - is standard input", MISSING)
+    output: str = option("the picture to write", "inspection.png", short=["-o"])
+
+
+@dataclass(kw_only=True)
 class EvaluateOptions(ModelOptions, DataOptions):
     """Measure a checkpoint beside its controls.
 
@@ -191,6 +199,7 @@ COMMANDS: dict[str, type] = {
     "chat": ChatOptions,
     "summarize": SummarizeOptions,
     "export": ExportOptions,
+    "inspect": InspectOptions,
     "train": TrainOptions,
     "evaluate": EvaluateOptions,
 }

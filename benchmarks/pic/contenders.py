@@ -57,7 +57,7 @@ def pic(model: PicCompressorModel, texts: Sequence[str], ratio: float) -> Measur
             result["scratch"] = now() - start
     if is_read:
         clock, prompt = Clock(), model.reader.tensor(model.layout.question(QUESTION)).expand(len(texts), -1)
-        lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), DECODED_TOKENS + 1)
+        lengths: dict[str, Any] = dict.fromkeys(("min_new_tokens", "max_new_tokens"), DECODED_TOKENS + 1)
         model.generate(prompt, memory=memories, streamer=clock, do_sample=False, **lengths)
         result["decode"] = len(texts) * DECODED_TOKENS / (clock.times[-1] - clock.times[1])
         result["stored"] = [seconds(ask) for _ in range(STORED_REPEATS)]

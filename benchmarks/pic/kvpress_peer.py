@@ -18,9 +18,13 @@ class KvPress:
         self.model = model
         self.process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=Path(__file__).parents[2])
         setting = {"name": model.config.base_model, "revision": model.config.base_revision, "device": str(model.device)}
-        setting |= {"dtype": str(model.dtype).removeprefix("torch."), "sink": len(model.layout.sink)}
+        setting |= {"dtype": str(model.dtype).removeprefix("torch.")}
         learned = torch.cat([model.rebuild_token, model.prompt]).tolist()
-        print(json.dumps({**setting, "learned": learned}), file=self.process.stdin, flush=True)
+        print(
+            json.dumps({**setting, "sink": len(model.layout.sink), "learned": learned}),
+            file=self.process.stdin,
+            flush=True,
+        )
 
     def call(self, **request: Any) -> Any:
         print(json.dumps(request), file=self.process.stdin, flush=True)

@@ -63,8 +63,8 @@ def sync(store: MemoryStore, paths: Sequence[str | os.PathLike[str]], process: i
         if text is not None:
             store.add(name, text, stamp)
         (changes.unchanged if text is None else changes.replaced if name in stamps else changes.added).append(name)
-    for name, stamp in stamps.items() if process == 0 else ():
-        if stamp and any(map(Path(name).is_relative_to, roots)) and _is_gone(Path(name)):
+    for name in stamps if process == 0 else ():
+        if stamps[name] and any(map(Path(name).is_relative_to, roots)) and _is_gone(Path(name)):
             store.remove(name)
             changes.removed.append(name)
     return changes

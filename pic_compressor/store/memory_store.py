@@ -70,8 +70,9 @@ class MemoryStore:
         if budget is not None and not budget >= 0:
             raise ValueError(f"budget is a number of bytes, and cannot be {budget}.")
         self.path, self.model = Path(path), model
-        wanted = {"decoder": model.decoder_name, "fingerprint": model.fingerprint, "carrier": model.config.carrier}
-        wanted |= {name: value for name, value in {"ratio": ratio, "bits": bits}.items() if value is not None}
+        wanted: dict[str, Any] = {"decoder": model.decoder_name, "fingerprint": model.fingerprint}
+        wanted |= {"carrier": model.config.carrier, "ratio": ratio, "bits": bits}
+        wanted = {name: value for name, value in wanted.items() if value is not None}
         defaults = {"ratio": model.config.ratio, "bits": 8, "budget": None, "build": 0}
         self._database = Database(self.path, defaults | wanted)
         with self._database.reading() as connection:
@@ -212,7 +213,8 @@ class MemoryStore:
             found = [hit for hit in found if hit[1].score >= RIVAL_SHARE * found[0][1].score]
         segments = [segment for segment, _ in found]
         as_text = {"memory": 0, "mixed": 1, "text": len(found)}[read or "mixed"]
-        context = [*(segment.text.strip() for segment in segments[:as_text]), *self._shelf.fetch(segments[as_text:])]
+        context: list[str | Memory] = [segment.text.strip() for segment in segments[:as_text]]
+        context += self._shelf.fetch(segments[as_text:])
         return context[::-1], [source for _, source in found]  # the best stands nearest to the question
 
     def ask(

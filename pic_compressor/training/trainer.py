@@ -10,6 +10,7 @@ from peft import PeftModel
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from ..inspection import pair_cosines, statistics
 from .examples import PicCollator, context_characters
 
 # Multiples of `learning_rate`, by the end of a parameter's name. LoRA has 1.
@@ -31,6 +32,7 @@ RATE_FACTORS = {
     "shift": 3,
 }
 HEAD_FACTOR = 2
+PROBE_CHARACTERS = 600
 RECORDED_ARGUMENTS = ("learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "bf16", "fp16", "seed")
 
 
@@ -97,6 +99,17 @@ class PicTrainer(Trainer):
         output = super().train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
         self._record_run()
         return output
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Beside the loss, how alike the slots of the first example are, so that a collapse shows."""
+        row = self.train_dataset[0] if "loss" in logs and hasattr(self.train_dataset, "__len__") else {}
+        if (
+            row.get("ratio")
+            and (text := getattr(row["context"][0], "text", row["context"][0])[:PROBE_CHARACTERS]).strip()
+        ):
+            cosines = pair_cosines(self.model.compress(text))
+            logs |= {f"cosine_{name}": round(value, 4) for name, value in statistics(cosines).items() if len(cosines)}
+        super().log(logs, start_time)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

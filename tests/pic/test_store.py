@@ -159,9 +159,9 @@ def test_the_stated_disk_is_what_is_taken(kv, tmp_path):
 def test_a_budget_compresses_on_first_use_and_evicts_the_oldest(kv, tmp_path, compressed):
     store = MemoryStore(tmp_path, kv, ratio=1, budget=0)
     for name in range(12):
-        store.add(str(name), f"{name} " + tiny.text(8, name))
+        store.add(str(name), f"{name} " + tiny.text(6, name))
     assert compressed == []
-    store = MemoryStore(tmp_path, kv, budget=(budget := store.nbytes + 45_000))
+    store = MemoryStore(tmp_path, kv, budget=(budget := store.nbytes + 30_000))
     for name in range(12):
         store.get("0"), store.get(str(name))
         assert store.nbytes <= budget
