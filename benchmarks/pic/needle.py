@@ -10,6 +10,7 @@ from transformers import AutoModel
 
 from pic_compressor import MemoryStore
 from pic_compressor.data import load_texts
+from pic_compressor.evaluation.answers import MAX_NEW_TOKENS, AnswerCache, default_cache
 
 from . import harness
 
@@ -40,6 +41,7 @@ def main() -> None:
     options = parser.parse_args()
     model, book = AutoModel.from_pretrained(options.model), max(load_texts(options.data), key=len)
     found: dict[str, dict[int, list[bool]]] = {}
+    reader = AnswerCache(model, default_cache(), MAX_NEW_TOKENS)
     with tempfile.TemporaryDirectory() as scratch:
         # Each store compresses a segment when it is first read, and again only if the fact has changed it.
         store = MemoryStore(Path(scratch, "segments"), model, compress=False)
@@ -57,7 +59,7 @@ def main() -> None:
                     coarse.add("book", book)
                 store.add("book", book)
                 for name, context in contexts.items():
-                    is_found = answer.lower() in model.ask(question, context).lower()
+                    is_found = answer.lower() in reader.ask([[question]], [context])[0][0].lower()
                     found.setdefault(name, {}).setdefault(depth, []).append(is_found)
     counts = {name: {depth: [sum(own), len(own)] for depth, own in by.items()} for name, by in found.items()}
     harness.save(options.json, {"words": len(book.split()), "found_and_asked": counts})
