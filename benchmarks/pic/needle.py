@@ -52,7 +52,6 @@ def main() -> None:
                 store.add("book", text)
                 contexts: dict[str, Any] = {"paragraph": paragraph}
                 contexts |= {read: store.retrieve(question, read)[0] for read in ("memory", "text")}
-                contexts["default"] = store.retrieve(question)[0]
                 if number < options.hierarchy_facts:
                     coarse.add("book", text)
                     contexts["hierarchy"] = model.compress(coarse.get("book"), slots=WHOLE_SLOTS)

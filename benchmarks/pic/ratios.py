@@ -13,12 +13,12 @@ from . import harness
 from .kvpress_peer import KvPress
 from .llmlingua import LlmLingua
 
-METHODS = ("kv", "embeddings", "kvpress", "LLMLingua-2", "truncation")
+METHODS = ("kv", "kv by way of 4x", "embeddings", "kvpress", "LLMLingua-2", "truncation")
 
 
 def main() -> None:
     parser = harness.options(__doc__, "ratios", harness.XQUAD)
-    parser.add_argument("--ratios", type=float, nargs="+", default=[4, 8, 16, 64])
+    parser.add_argument("--ratios", type=float, nargs="+", default=[4, 16, 64])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--questions", type=int, default=300)
     parser.add_argument("--kvpress_python", help="the Python of an environment that has kvpress")
@@ -33,6 +33,8 @@ def main() -> None:
     def answers(method: str, ratio: float) -> list[list[str]]:
         if method == "kvpress":
             return [kvpress().answer(passage, ratio) for passage in passages]
+        if method == "kv by way of 4x":
+            return harness.answer(model, passages, lambda texts: model.compress(model.compress(texts, 4), ratio))
         if method in ("kv", "embeddings"):
             writer = model if method == "kv" else shallow
             return harness.answer(writer, passages, partial(writer.compress, ratio=ratio))

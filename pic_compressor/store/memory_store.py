@@ -212,7 +212,8 @@ class MemoryStore:
         if hits is None:
             found = [hit for hit in found if hit[1].score >= RIVAL_SHARE * found[0][1].score]
         segments = [segment for segment, _ in found]
-        as_text = {"memory": 0, "mixed": 1, "text": len(found)}[read or "mixed"]
+        default = "memory" if self.model.config.form == "selected" else "mixed"
+        as_text = {"memory": 0, "mixed": 1, "text": len(found)}[read or default]
         context: list[str | Memory] = [segment.text.strip() for segment in segments[:as_text]]
         context += self._shelf.fetch(segments[as_text:])
         return context[::-1], [source for _, source in found]  # the best stands nearest to the question
@@ -227,7 +228,8 @@ class MemoryStore:
     ) -> Answer:
         """Answer from the best segment and its close rivals, or from exactly `hits` segments.
 
-        `read` is "memory", "text", or "mixed": the best segment as text and the others as memories.
+        `read` is "memory", "text", or "mixed": the best segment as text and the others as memories. The default
+        is "memory" for the `selected` form, and "mixed" for the other forms, which lose more.
         """
         context, sources = self.retrieve(question, read, hits)
         return Answer(self.model.ask(question, context, max_new_tokens, instruction) if sources else NO_MATCH, sources)

@@ -89,7 +89,7 @@ def test_ask_reads_the_hits_as_it_is_told(store, kv):
     first, second = store.search("zebra Zoë")
     assert store.retrieve("zebra Zoë", "text", hits=2)[0] == [second.text.strip(), first.text.strip()]
     assert [type(part).__name__ for part in store.retrieve("zebra Zoë", "mixed", hits=2)[0]] == ["Memory", "str"]
-    assert store.ask("Zoë?", 6, read="memory").text == kv.ask("Zoë?", store.get("café"), 6)
+    assert store.ask("Zoë?", 6).text == store.ask("Zoë?", 6, read="memory").text == kv.ask("Zoë?", store.get("café"), 6)
     assert store.ask("Zoë?", 6, read="text").text == kv.ask("Zoë?", DOCUMENTS["café"], 6)
 
 
@@ -97,6 +97,12 @@ def test_ask_reads_the_hits_as_it_is_told(store, kv):
 def test_nothing_matches(store, question):
     answer = store.ask(question)
     assert answer.sources == [] and answer.text.startswith("Nothing") and len(store) == 3
+
+
+def test_a_weaker_form_reads_its_best_hit_as_text(base, tmp_path):
+    store = MemoryStore(tmp_path, tiny.make_model(base, carrier="embeddings"))
+    store.add("a", "The zebra.")
+    assert store.retrieve("zebra")[0] == ["The zebra."]
 
 
 def test_scores_are_bm25(kv, tmp_path):
