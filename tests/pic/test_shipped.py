@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModel, Qwen2Config, Qwen2ForCausalLM
 
 import pic_compressor
+from benchmarks.pic import report
 from pic_compressor import PicCompressorModel
 
 from .test_compress import AWKWARD
@@ -81,6 +82,33 @@ def test_the_usage_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(snippets(ROOT / "docs" / "pic.md")), scope := {})
     assert scope["answer"] == "1987"
+
+
+@pytest.mark.parametrize(
+    "page, name, expected",
+    [
+        ("store", "answer.text", "1987"),
+        ("serving", "answer", "Bergen"),
+        ("chat", "chat.messages[2]['content']", "dog"),
+        ("summaries", "summary.text", "ferry"),
+        ("long-texts", "repr(smaller)", "16 slots"),
+    ],
+)
+def test_each_capabilitys_page_runs(tmp_path, monkeypatch, page, name, expected):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(snippets(ROOT / "docs" / f"pic-{page}.md")), scope := {})
+    assert expected in eval(name, scope)
+
+
+def test_a_fact_is_found_in_a_long_document_from_memory(shipped, tmp_path):
+    store = pic_compressor.MemoryStore(tmp_path, shipped, compress=False)
+    store.add("railway", (ROOT / "examples" / "lighthouse_railway.md").read_text())
+    assert store.ask("When was the Skerrow Light Railway Company founded?").text == "1871"
+
+
+def test_the_speed_page_holds_the_recorded_results():
+    page = report.PAGE.read_text()
+    assert report.fill(page) == page
 
 
 def test_the_demo_prints_ratio_answers_and_times(capsys, tmp_path):
