@@ -58,7 +58,7 @@ def quality(axes: Axes) -> None:
         )
     logarithmic_x(axes, sorted(map(int, f1["kv"])), "{}x")
     axes.set(title=f"Answers to {f1['questions']} XQuAD questions", xlabel="Compression", ylabel="F1", ylim=(0, 65))
-    axes.legend(frameon=False, fontsize=8, loc="upper right", bbox_to_anchor=(1, 0.84))
+    axes.legend(frameon=False, fontsize=8, loc="lower right", bbox_to_anchor=(1, 0.18))
 
 
 def by_length(axes: Axes, key: str, scale: float = 1, only: tuple[str, ...] = (), **style: Any) -> None:
@@ -90,7 +90,8 @@ def needle(axes: Axes) -> None:
             [int(depth) + 1.8 * offset - 2.7 for depth in counts],
             [100 * a / b for a, b in counts.values()],
         )
-        axes.bar(depths, shares, 1.8, color=colour, label=f"{label} ({counts['0'][1]} facts)")
+        found, asked = map(sum, zip(*counts.values(), strict=True))
+        axes.bar(depths, shares, 1.8, color=colour, label=f"{label}: {found} of {asked}")
     axes.set(
         xlabel=f"Depth in a book of {result['words']:,} words, %", ylabel="Facts found, %", xticks=range(0, 101, 10)
     )
