@@ -156,11 +156,8 @@ def criterion_step(criterion: Any) -> Callable[[Array], Any]:
 
 
 def draw(scores: Array) -> Array:
-    """A sample from each row, by inverting its cumulative distribution at a number from PyTorch's generator."""
-    totals = np.exp(scores - scores.max(axis=1, keepdims=True)).cumsum(axis=1, dtype=np.float64)
-    if not np.isfinite(totals[:, -1]).all():
-        raise RuntimeError("No token can be sampled: the scores are all minus infinity, or are not numbers.")
-    return (totals > torch.rand(len(scores), 1, dtype=torch.float64).numpy() * totals[:, -1:]).argmax(axis=1)
+    """A sample from each row, drawn as the stock loop draws it, so that a seed gives the same text in both."""
+    return torch.multinomial(torch.from_numpy(scores).softmax(dim=-1), 1).numpy().ravel()
 
 
 def decode(

@@ -52,7 +52,7 @@ def test_two_processes_equal_one_with_twice_the_batch(train, tmp_path, launcher)
     assert done.returncode == 0, done.stderr
     assert main([*train("one"), "--per_device_train_batch_size", "4"]) == 0
     one = weights(tmp_path / "one")
-    assert one["compressor.writers.0.gain"].abs().max() > 1e-3
+    assert one["compressor.selector.scale"].abs().max() > 1e-3
     torch.testing.assert_close(weights(tmp_path / "two"), one, atol=1e-5, rtol=1e-3)
 
 
