@@ -156,8 +156,12 @@ def criterion_step(criterion: Any) -> Callable[[Array], Any]:
 
 
 def draw(scores: Array) -> Array:
-    """A sample from each row, drawn as the stock loop draws it, so that a seed gives the same text in both."""
-    return torch.multinomial(torch.from_numpy(scores).softmax(dim=-1), 1).numpy().ravel()
+    """A sample from each row, by the exponential race that `torch.multinomial` runs, so a seed gives the same text."""
+    best = scores.max(axis=1, keepdims=True)
+    if not np.isfinite(best).all():
+        raise RuntimeError("No token can be sampled: the scores are all minus infinity, or are not numbers.")
+    waits = torch.empty(scores.shape, dtype=torch.float32).exponential_().numpy()
+    return (np.exp(scores - best) / waits).argmax(axis=1)
 
 
 def decode(
