@@ -60,10 +60,10 @@ class Pass:
         keep_states: bool = False,
         encode_inputs: Callable[[int, Tensor], Tensor] | None = None,
         cells: Cells | None = None,
-        places: Tensor | None = None,
     ) -> None:
         self.packing, self.past_keys, self.past_values, self.visible = packing, past_keys, past_values, visible
-        self.keep_states, self.encode_inputs, self.cells, self.places = keep_states, encode_inputs, cells, places
+        self.keep_states, self.encode_inputs, self.cells = keep_states, encode_inputs, cells
+        self.places: Tensor | None = None
         self.last_layer: int | None = None
         self.keys: list[Tensor] = []  # the past, then this pass's own
         self.values: list[Tensor] = []

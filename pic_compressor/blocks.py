@@ -65,15 +65,19 @@ BLOCK_CUTS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
 }
 
 
+def check_ratio(ratio: float) -> float:
+    if not 1 <= ratio < math.inf:
+        raise ValueError(f"The ratio is tokens for each slot, and must be a finite number of at least 1, not {ratio}.")
+    return ratio
+
+
 def count_slots(tokens: int, ratio: float, slots: int | None) -> int:
     """⌈tokens / ratio⌉, or `slots` where that is given. No text gets more slots than it has tokens."""
     if slots is not None:
         if not isinstance(slots, int | np.integer) or slots < 1:
             raise ValueError(f"slots must be a whole number of at least 1, not {slots!r}.")
         return min(int(slots), tokens)
-    if not 1 <= ratio < math.inf:
-        raise ValueError(f"The ratio is tokens for each slot, and must be a finite number of at least 1, not {ratio}.")
-    return math.ceil(tokens / ratio)
+    return math.ceil(tokens / check_ratio(ratio))
 
 
 def segment_edges(tokens: Tokens, size: int) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import StoppingCriteriaList, TextIteratorStreamer
 
-from .blocks import count_slots
+from .blocks import check_ratio, count_slots
 from .fingerprint import same_decoder
 from .memory import Memory
 from .modeling_pic import PicCompressorModel
@@ -53,8 +53,7 @@ class Chat:
     ) -> None:
         self.model, self.system, self.document = model, system, document
         self.budget = min(DEFAULT_BUDGET, model.window) if budget is None else budget
-        self.ratio = model.config.ratio if ratio is None else ratio
-        count_slots(1, self.ratio, None)
+        self.ratio = check_ratio(model.config.ratio if ratio is None else ratio)
         if not MIN_BUDGET <= self.budget <= model.window:
             raise ValueError(f"budget must be from {MIN_BUDGET} to the decoder's {model.window:,}, not {self.budget}.")
         self.messages: list[dict[str, str]] = []

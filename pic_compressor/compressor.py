@@ -12,6 +12,7 @@ from .configuration_pic import PicCompressorConfig
 from .memory import Routes
 from .reader import Reader
 from .rotation import Rotation
+from .scorer import Scorer
 from .selection import Selector
 
 SHALLOW_LAYERS = 6
@@ -56,6 +57,7 @@ class Compressor(nn.Module):
             if config.form == "plain"
             else torch.zeros(hidden)
         )
+        self.scorer = Scorer(hidden) if config.salience == "learned" else None
         self.register_buffer("rarity", torch.zeros(base.config.vocab_size))
 
     def forward(self, batch: SegmentBatch, soft: bool = False) -> tuple[Tensor, Routes | None]:

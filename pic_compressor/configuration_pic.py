@@ -4,13 +4,14 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 CHOICES = {
     "carrier": ("kv", "embeddings"),
     "mask": ("block", "global"),
     "form": ("selected", "corrected", "plain"),
     "blocks": ("equal", "dense", "salient"),
     "spread": ("even", "dense", "ends"),
+    "salience": ("counted", "learned"),
 }
 
 
@@ -28,6 +29,7 @@ class PicCompressorConfig(PreTrainedConfig):
             `corrected` slots pool their block (the default for `embeddings`); `plain` is the paper's form.
         blocks: how a segment is cut into blocks; `salient` by default, `equal` in the plain form.
         spread: how a text's slots are shared among its segments: by length, by salience, or favouring its ends.
+        salience: what a token is worth; `counted` from its rarity, or `learned` from where answers lie.
         ratio: tokens to a slot, where `compress` is given no other.
         segment_size: the most tokens that attend to each other.
         compressor_layers: how many of the base's layers memory tokens run through; all, for `corrected` kv slots.
@@ -50,6 +52,7 @@ class PicCompressorConfig(PreTrainedConfig):
     form: str = ""
     blocks: str = ""
     spread: str = "even"
+    salience: str = "counted"
     ratio: float = 4
     segment_size: int = 256
     compressor_layers: int | None = None

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from charset_normalizer import from_bytes
 
-from .layout import MAX_CHARACTERS
+from .layout import Layout
 
 MAX_FILE_BYTES = 50_000_000
 MAX_DOCUMENT_BYTES = 200_000_000  # of PDF and Word, which hold pictures too
@@ -41,16 +41,10 @@ def check_size(path: Path) -> None:
         raise ValueError(f"{path} is not a regular file.")
 
 
-def check_length(text: str, name: object) -> str:
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
-    return text
-
-
 def read_document(path: str | os.PathLike[str]) -> str:
     """A file's text. PDF, Word (.docx) and HTML are known by their suffix, and come as Markdown."""
     path = Path(path)
-    return check_length(_convert(path) if path.suffix.lower() in CONVERTERS else read_text(path), path)
+    return Layout.check_text(_convert(path) if path.suffix.lower() in CONVERTERS else read_text(path), path)
 
 
 def _convert(path: Path) -> str:

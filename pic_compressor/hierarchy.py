@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from .memory import Memory, Routes
-from .selection import best
+from .selection import Selector, best
+
+MAX_DIRECT_RATIO = 64  # the highest that is trained; past it, segments are compressed at this ratio, then the whole
 
 
-def shrink(memory: Memory, slots: int) -> Memory:
+def shrink(memory: Memory, slots: int, selector: Selector | None) -> Memory:
     """`memory` in `slots` slots, each of which spans a run of the old ones."""
     if slots >= len(memory):
         return memory
@@ -20,7 +22,7 @@ def shrink(memory: Memory, slots: int) -> Memory:
     spans = [(memory.spans[first][0], memory.spans[last - 1][1]) for first, last in pairwise(edges.tolist())]
     smaller = replace(memory, salience=salience, spans=spans)
     if memory.routes is not None:
-        cells, routes = _best_cells(memory.slots, memory.routes, slots)
+        cells, routes = _best_cells(memory.slots, memory.routes, slots, selector)
         return replace(smaller, slots=cells, routes=routes)
     margins, device = memory.salience - salience[groups], memory.slots.device
     if memory.carrier == "embeddings":  # a mean of embeddings is no word, so the most salient one stands for the run
@@ -34,12 +36,28 @@ def shrink(memory: Memory, slots: int) -> Memory:
     return replace(smaller, slots=pooled)
 
 
-def _best_cells(pool: Tensor, routes: Routes, slots: int) -> tuple[Tensor, Routes]:
+def _best_cells(pool: Tensor, routes: Routes, slots: int, selector: Selector | None) -> tuple[Tensor, Routes]:
     """The highest-scoring cells of the whole memory, wherever they lie, in their old order."""
     layers, heads, before = routes.owners.shape
     scores = routes.scores.permute(2, 0, 1)
     kept = best(scores.reshape(1, -1).float(), torch.tensor([slots * layers * heads], device=scores.device))
     slot, layer, head = kept.view_as(scores).nonzero().view(slots, layers, heads, 3).permute(3, 1, 2, 0)
     owners, places, scores = (x[layer, head, slot] for x in (routes.owners, routes.places, routes.scores))
-    cells = pool[layer, :, head, slot].permute(0, 3, 1, 2, 4).contiguous()
-    return cells, Routes(owners, (places + 0.5) * (slots / before) - 0.5, scores)
+    cells = pool[layer, :, head, slot]
+    if selector is not None:
+        factors = (MAX_DIRECT_RATIO * _token_spacing(routes)).clamp(1, before / slots)[slot]
+        for at in range(layers):  # a layer at a time, so that no float32 copy of the whole is held
+            cells[at] = selector.correct_further(cells[at], owners[at], factors[at])
+    return cells.permute(0, 3, 1, 2, 4).contiguous(), Routes(owners, (places + 0.5) * (slots / before) - 0.5, scores)
+
+
+def _token_spacing(routes: Routes) -> Tensor:
+    """1 / ratio in each slot: the least distance between two of its tokens, or to a neighbour's; 0 if there is none.
+
+    Joined memories differ in ratio. In one that grows and shrinks by turns, old cells would otherwise be corrected
+    without end.
+    """
+    places = routes.places.flatten(0, 1)  # (cells of a slot, slots), in the text's order
+    before, after = torch.cat([places[:1, :1], places[-1:, :-1]], 1), torch.cat([places[:1, 1:], places[-1:, -1:]], 1)
+    gaps = places.diff(dim=0, prepend=before, append=after)
+    return gaps.where(gaps > 0, torch.inf).amin(dim=0).nan_to_num(posinf=0)

@@ -74,7 +74,7 @@ def inspect(model: PicCompressorModel, text: str, ratio: float | None = None) ->
         kept = torch.bincount(memory.routes.owners.flatten().long(), minlength=shape.numel()).view(shape).cpu() / len(
             ids
         )
-    first = SegmentBatch(model._cut(tokens, len(memory))[:1], model.device)
+    first = SegmentBatch(model.segments(tokens, len(memory))[:1], model.device)
 
     # Only pre-training teaches <AE>. Other checkpoints go on from the text's first tokens, as a quotation.
     knows_rebuild = any(stage.get("objective") == "pretrain" for stage in model.record.get("stages", [])[-1:])

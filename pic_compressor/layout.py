@@ -43,12 +43,13 @@ class Layout:
             raise ValueError("The chat template puts nothing before the first message, so there is no attention sink.")
 
     @staticmethod
-    def check_text(text: str) -> None:
+    def check_text(text: str, name: object = "The text") -> str:
         if not isinstance(text, str):
             raise TypeError(f"Expected text, not {type(text).__name__}.")
         if len(text) > MAX_CHARACTERS:
-            raise ValueError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
+            raise ValueError(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
         text.encode()  # names a lone surrogate, where the tokenizer would raise an opaque TypeError
+        return text
 
     def tokenize(self, text: str | Tokens) -> Tokens:
         if isinstance(text, Tokens):

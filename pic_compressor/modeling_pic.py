@@ -89,11 +89,11 @@ class PicCompressorModel(PicWritingModel):
         return self.layout.parts(merged)
 
     def _check_trees(self, rows: Sequence[Sequence[Part]], trees: Sequence[Tree], new_tokens: int) -> None:
-        self._check_decoder(rows)
+        self.check_memories(rows)
         for (sink, *context), tree in zip(rows, trees, strict=True):
             check_window(self.window, context, len(sink) + len(tree.stem) + max(map(len, tree.branches)) + new_tokens)
 
-    def _check_decoder(self, rows: Sequence[Sequence[Part]]) -> None:
+    def check_memories(self, rows: Sequence[Sequence[Part]]) -> None:
         if memories := [part for row in rows for part in row if isinstance(part, Memory)]:
             identity = self.decoder_name, self.fingerprint
             for memory in memories:
@@ -119,7 +119,7 @@ class PicCompressorModel(PicWritingModel):
             is_plain = pad is None or pad in self.stop_ids
             attention_mask = torch.ones_like(input_ids) if is_plain else (input_ids != pad).long()
         rows = to_rows(self.layout.sink, input_ids, attention_mask, memory)
-        self._check_decoder(rows)
+        self.check_memories(rows)
         lengths = length_options(self.reader, options, input_ids.shape[1])
         for row in rows:
             context = [part for part in row if isinstance(part, Memory)] or row

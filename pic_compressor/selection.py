@@ -37,6 +37,16 @@ def token_features(batch: SegmentBatch) -> Tensor:
     return torch.stack([salience, before, after, (-to_end / 4).exp(), (-batch.offsets / 2).exp()], dim=1)
 
 
+def strength(ratios: Tensor) -> Tensor:
+    """Corrections grow with the ratio, from nothing where every cell is kept."""
+    return ratios.log2() / 2
+
+
+def sizes(cells: Tensor) -> Tensor:
+    """For cells (..., 2, head size): 1 for the key, and the value's root mean square."""
+    return F.pad(cells[..., 1, :].square().mean(dim=-1, keepdim=True).sqrt(), (1, 0), value=1.0)[..., None]
+
+
 def best(scores: Tensor, counts: Tensor) -> Tensor:
     """Marks the `counts[r]` highest scores of each row. The earlier of two equal scores wins."""
     order = scores.argsort(dim=1, descending=True, stable=True)
@@ -120,7 +130,7 @@ class Selector(nn.Module):
         tokens, owners = kept.nonzero().unbind(1)  # in the text's order
         segments = torch.repeat_interleave(lengths)
         ratios, turn_back = (lengths / slots)[segments], Rotation(tree, -(sink_width + batch.offsets))
-        cells = self._cells(context, codes[..., heads:], turn_back, ratios.log2() / 2, tokens, owners)
+        cells = self._cells(context, codes[..., heads:], turn_back, strength(ratios), tokens, owners)
 
         def deal(numbers: Tensor) -> Tensor:
             return numbers.unflatten(0, (-1, layers, heads)).movedim(0, 2)
@@ -161,8 +171,14 @@ class Selector(nn.Module):
             token, head = tokens[own], owners[own] % heads
             keys, values = (x.pop(0)[token, head].float() for x in (context.keys, context.values))
             states = torch.stack([turn_back.at(token)(keys), values], dim=1)
-            size = F.pad(values.square().mean(dim=-1, keepdim=True).sqrt(), (1, 0), value=1.0)[..., None]
             low_rank = (code @ up).view(-1, *states.shape[1:]).index_select(0, token * heads + head)
             scale, shift = adjustment.index_select(0, head).unbind(1)
-            cells.append(states.addcmul(strengths[token, None, None], scale * states + size * (low_rank + shift)))
+            change = scale * states + sizes(states) * (low_rank + shift)
+            cells.append(states.addcmul(strengths[token, None, None], change))
         return torch.cat(cells).index_select(0, order.argsort())
+
+    def correct_further(self, cells: Tensor, owners: Tensor, factors: Tensor) -> Tensor:
+        """Cells (..., 2, head size) whose ratio has grown by `factors`, with the corrections that need no text."""
+        states = cells.float()
+        scale, shift = (x.to(states)[owners.long()] for x in (self.scale, self.shift))
+        return states.addcmul(strength(factors)[..., None, None], scale * states + sizes(states) * shift).to(cells)

@@ -30,10 +30,9 @@ def prompt_embeds(
     else:
         parts = model.layout.chat(prompt, add_generation_prompt=True)
     memories = [part for part in parts if isinstance(part, Memory)]
-    for memory in memories:
-        memory.check_decoder(model.decoder_name, model.fingerprint)
-        if memory.carrier != "embeddings":
-            raise ValueError("A kv memory is no input embedding. Compress the text with an embeddings checkpoint.")
+    model.check_memories([parts])
+    if any(memory.carrier != "embeddings" for memory in memories):
+        raise ValueError("A kv memory is no input embedding. Compress the text with an embeddings checkpoint.")
     check_window(model.window, memories, sum(len(part) for part in parts if isinstance(part, list)) + 1)
     pieces = [part.embeddings if isinstance(part, Memory) else model.embed(part) for part in parts if len(part)]
     return torch.cat([piece.to("cpu", model.dtype) for piece in pieces])

@@ -1,15 +1,16 @@
 """The half of the model that turns text into memories."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .blocks import Segment, Tokens, block_spans, count_slots, cut
+from .blocks import BLOCK_CUTS, Segment, Tokens, block_spans, count_slots, cut
 from .carriers import SegmentBatch
-from .hierarchy import shrink
+from .hierarchy import MAX_DIRECT_RATIO, shrink
 from .memory import Memory, Routes
 from .pretrained import PicPreTrainedModel
 from .salience import token_salience
@@ -17,7 +18,6 @@ from .selection import candidate_slots
 
 CPU_BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192
-MAX_DIRECT_RATIO = 64  # past it, segments are compressed at this ratio, and then the whole again
 
 
 class PicWritingModel(PicPreTrainedModel):
@@ -47,13 +47,15 @@ class PicWritingModel(PicPreTrainedModel):
         jobs = {i: self.source_layout.tokenize(s) for i, s in enumerate(sources) if not isinstance(s, Memory)}
         direct = [min(max(slots[i], len(t.ids) // MAX_DIRECT_RATIO), len(t.ids)) for i, t in jobs.items()]
         written = iter(self.write(list(jobs.values()), direct))
-        return [shrink(s if isinstance(s, Memory) else next(written), n) for s, n in zip(sources, slots, strict=True)]
+        memories = (source if isinstance(source, Memory) else next(written) for source in sources)
+        selector = self.compressor.selector if self.config.form == "selected" else None
+        return [shrink(memory, count, selector) for memory, count in zip(memories, slots, strict=True)]
 
     def write(self, texts: Sequence[Tokens], slots: Sequence[int]) -> list[Memory]:
         """One level of compression for tokenised texts, with gradients."""
         if not texts:
             return []
-        cuts = [self._cut(tokens, count) for tokens, count in zip(texts, slots, strict=True)]
+        cuts = [self.segments(tokens, count) for tokens, count in zip(texts, slots, strict=True)]
         soft = self.config.form == "selected" and self.training and torch.is_grad_enabled()
         widths = [sum(candidate_slots(len(s.ids), s.slots) if soft else s.slots for s in segments) for segments in cuts]
         pool, salience, routes = self._run([segment for segments in cuts for segment in segments], sum(widths), soft)
@@ -87,7 +89,15 @@ class PicWritingModel(PicPreTrainedModel):
             routes += [] if route is None else [route]
         return pool, torch.cat(salience), Routes.join(routes) if routes else None
 
-    def _cut(self, tokens: Tokens, slots: int) -> list[Segment]:
+    def segments(self, tokens: Tokens, slots: int) -> list[Segment]:
+        """The text cut into segments, and those into blocks."""
+        segments = self.counted_segments(tokens, slots)
+        if self.compressor.scorer is None:
+            return segments
+        learned = zip(segments, self.compressor.scorer.salience(segments, self.compressor.reader.embed), strict=True)
+        return [replace(s, salience=own, edges=BLOCK_CUTS[self.config.blocks](own, s.slots)) for s, own in learned]
+
+    def counted_segments(self, tokens: Tokens, slots: int) -> list[Segment]:
         if not tokens.ids or not tokens.text.strip():
             raise ValueError("The text is empty: there is nothing to compress.")
         rarity = self.compressor.rarity[tokens.ids].float().cpu().numpy()

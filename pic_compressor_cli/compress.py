@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 from pic_compressor import Memory
+from pic_compressor.memory import MEMORY_VERSION
 
-from .inputs import compress_inputs, load_model, read_inputs
+from .inputs import check_replaceable, compress_inputs, load_model, read_inputs
 from .options import CompressOptions
 
 
@@ -13,11 +14,7 @@ def run(options: CompressOptions) -> None:
     if options.output is None and (len(options.files) > 1 or options.files == ["-"]):
         raise ValueError("Name the memory file with --output.")
     output = Path(options.output or f"{options.files[0]}.memory")
-    if output.exists() and output.suffix != ".memory":
-        try:
-            Memory.load(output)
-        except ValueError as error:
-            raise ValueError(f"{output} exists and is not a memory, so it was left as it is.") from error
+    check_replaceable(output, "memory", MEMORY_VERSION)
     inputs = read_inputs(options.files)
     memory = Memory.join(compress_inputs(load_model(options), inputs, options.ratio, options.slots))
     memory.save(output)

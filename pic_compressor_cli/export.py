@@ -3,20 +3,16 @@
 from pathlib import Path
 
 from pic_compressor import prompt_embeds
-from pic_compressor.tensor_file import read_tensors, write_tensors
+from pic_compressor.tensor_file import write_tensors
 
-from .inputs import compress_inputs, load_model, read_inputs, say
+from .inputs import check_replaceable, compress_inputs, load_model, read_inputs, say
 from .options import ExportOptions
 
 PROMPT_VERSION = 1
 
 
 def run(options: ExportOptions) -> None:
-    if Path(options.output).exists():
-        try:
-            read_tensors(options.output, "prompt", PROMPT_VERSION)
-        except ValueError as error:
-            raise ValueError(f"{options.output} exists and is not a prompt, so it was left as it is.") from error
+    check_replaceable(Path(options.output), "prompt", PROMPT_VERSION)
     inputs, model = read_inputs(options.files), load_model(options)
     if model.config.carrier != "embeddings":
         raise ValueError(f"{options.model} writes kv memories, which are no input embeddings. Try --model embeddings.")

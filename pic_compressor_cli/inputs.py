@@ -9,7 +9,9 @@ import torch
 
 import pic_compressor
 from pic_compressor import Memory, PicCompressorModel
-from pic_compressor.files import CONVERTERS, check_length, decode, read_document
+from pic_compressor.files import CONVERTERS, decode, read_document
+from pic_compressor.layout import Layout
+from pic_compressor.tensor_file import read_tensors
 
 from .options import ModelOptions
 
@@ -39,6 +41,23 @@ def read_inputs(names: list[str]) -> list[str | Memory]:
     return [_read_standard_input() if name == "-" else _read_file(name) for name in names]
 
 
+def read_source(name: str, reason: str) -> str:
+    """A text, for a command that cannot work from its memory for that `reason`."""
+    (text,) = read_inputs([name])
+    if not isinstance(text, str):
+        raise ValueError(f"{name} is a saved memory. {reason}, so give that.")
+    return text
+
+
+def check_replaceable(path: Path, kind: str, version: int) -> None:
+    """An output replaces only a file of its own kind."""
+    if path.exists() and path.suffix != f".{kind}":
+        try:
+            read_tensors(path, kind, version)
+        except ValueError as error:
+            raise ValueError(f"{path} exists and is not a {kind}, so it was left as it is.") from error
+
+
 def compress_inputs(
     model: PicCompressorModel, inputs: list[str | Memory], ratio: float | None, slots: int | None = None
 ) -> list[Memory]:
@@ -56,13 +75,13 @@ def _read_file(name: str) -> str | Memory:
         return read_document(name)
     with open(name, "rb") as file:
         is_memory = is_safetensors(file.peek()) or name.endswith(".memory")
-        return Memory.load(name) if is_memory else check_length(decode(file, name), name)
+        return Memory.load(name) if is_memory else Layout.check_text(decode(file, name), name)
 
 
 def _read_standard_input() -> str | Memory:
     stream: Any = sys.stdin.buffer
     if not is_safetensors(stream.peek()):
-        return check_length(decode(stream, "Standard input"), "Standard input")
+        return Layout.check_text(decode(stream, "Standard input"), "Standard input")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "standard-input")
         path.write_bytes(stream.read())

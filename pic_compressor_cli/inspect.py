@@ -2,7 +2,7 @@
 
 from pic_compressor.inspection import describe, draw, inspect, statistics
 
-from .inputs import load_model, read_inputs, say
+from .inputs import load_model, read_source, say
 from .options import InspectOptions
 
 PUBLISHED = {  # arXiv 2602.13980, for embeddings in the plain form
@@ -14,9 +14,7 @@ PUBLISHED = {  # arXiv 2602.13980, for embeddings in the plain form
 def run(options: InspectOptions) -> None:
     if not options.output.lower().endswith((".png", ".svg")):
         raise ValueError(f"The picture's name must end in .png or .svg, and {options.output} does not.")
-    (text,) = read_inputs([options.file])
-    if not isinstance(text, str):
-        raise ValueError(f"{options.file} is a saved memory. Slots are compared with their text, so give that.")
+    text = read_source(options.file, "Slots are compared with their text")
     found = inspect(load_model(options), text, options.ratio)
     for number, own in enumerate(found.slot_texts):
         print(f"{number:4} {own!r}")

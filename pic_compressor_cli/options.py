@@ -172,6 +172,10 @@ class TrainOptions(DataOptions):
         choices=("selected", "corrected", "plain"),
     )
     blocks: str | None = option("how segments are cut (default: salient)", choices=("equal", "dense", "salient"))
+    salience: str | None = option(
+        "what a token is worth (default: counted, from its rarity); qa can learn it from where answers lie",
+        choices=("counted", "learned"),
+    )
     segment_size: int | None = option("the most tokens that attend to each other (default: 256)")
     compressor_layers: int | None = option("that memory tokens run through (default: 6; all in the plain form)")
     lora_rank: int | None = option("of the compressor's adapter (default: 16)")
@@ -181,6 +185,7 @@ class TrainOptions(DataOptions):
         "qa: steps that first train a task prompt on text, if there is none or it has no lead", 150
     )
     answer_lead: str = option("qa: the words from which the prompt's part after the question starts", "Short answer:")
+    min_reach: float = option("qa: ask only where this share of the answer is among the most salient tokens", 0.0)
     prompt_from: str | None = option("take the task prompt of this checkpoint")
     text_data: tuple[str, ...] = option("texts on which to distil beside the objective, to keep general behaviour", ())
     chat_data: tuple[str, ...] = option("the same for conversations, in a column named messages", ())

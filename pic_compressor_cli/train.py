@@ -38,7 +38,17 @@ TRAINER_DEFAULTS = {
 }
 CONFIG_FIELDS = {"base": "base_model", "decoder": "decoder_model"} | {
     name: name
-    for name in ("base_revision", "carrier", "mask", "form", "blocks", "segment_size", "compressor_layers", "lora_rank")
+    for name in (
+        "base_revision",
+        "carrier",
+        "mask",
+        "form",
+        "blocks",
+        "salience",
+        "segment_size",
+        "compressor_layers",
+        "lora_rank",
+    )
 }
 EXAMPLES: dict[str, Any] = {
     "qa": training.qa_examples,
@@ -53,6 +63,8 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     checkpoint = resume_point(options, args)
     mix = training.Mix(options.ratios, options.group_sizes, args.seed)
     is_qa = options.objective in ("qa", "prompt")
+    if options.salience == "learned" and not (is_qa or options.init_from):
+        raise ValueError("Salience is learned from questions: --salience learned needs --objective qa.")
     data: Any = sources.passages(options, "train") if is_qa else sources.texts(options, "train")
     held_out: Any
     data, held_out = hold_out_passages(data) if is_qa else hold_out_texts(data)
@@ -75,6 +87,8 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         )
     if not checkpoint and not options.init_from:
         training.fit_rarity(model, ([passage.text for passage in data] if is_qa else data) + wider_text)
+        if model.config.salience == "learned":
+            training.fit_salience(model, data, args.seed)
     if not checkpoint and options.prompt_from:
         training.copy_prompt(
             model, load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer)
@@ -85,6 +99,10 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         training.train_prompt(model, data, args, options.prompt_steps, description(options), options.answer_lead)
     if options.objective == "prompt":
         return save(model, options, args)
+    if is_qa and options.min_reach and not (data := training.within_reach(model, data, options.min_reach)):
+        raise ValueError(
+            f"No answer has a share of {options.min_reach} among the most salient tokens: lower --min_reach."
+        )
     if not (examples := EXAMPLES[options.objective](model, data, mix)):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
     count, singles = math.ceil(options.extra_share * len(examples)), replace(mix, group_sizes=(1,))
@@ -175,6 +193,7 @@ def description(options: TrainOptions) -> dict[str, Any]:
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
+        **({"min_reach": options.min_reach} if options.min_reach else {}),
         **({"distilled_share": round(extra_share, 3)} if extra_share else {}),
     }
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..blocks import count_slots, text_edges
+from ..blocks import check_ratio, count_slots, text_edges
 from ..fingerprint import same_decoder
 from ..memory import Memory
 from ..modeling_pic import PicCompressorModel
@@ -64,7 +64,8 @@ class MemoryStore:
         rebuild: bool = False,
         compress: bool = True,
     ) -> None:
-        count_slots(1, 1 if ratio is None else ratio, None)
+        if ratio is not None:
+            check_ratio(ratio)
         if bits not in (None, 8, 16):
             raise ValueError(f"bits must be 8 or 16, not {bits!r}.")
         if budget is not None and not budget >= 0:

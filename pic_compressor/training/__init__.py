@@ -10,6 +10,7 @@ from .examples import (
     sample_examples,
 )
 from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
+from .salience import fit_salience, within_reach
 from .trainer import PicTrainer
 
 __all__ = [
@@ -21,8 +22,10 @@ __all__ = [
     "distillation_examples",
     "estimate",
     "fit_rarity",
+    "fit_salience",
     "pretraining_examples",
     "qa_examples",
     "sample_examples",
     "train_prompt",
+    "within_reach",
 ]

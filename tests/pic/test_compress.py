@@ -24,6 +24,7 @@ AWKWARD = ["Hello", "长江是中国最长的河流。它流经十一个省份�
         ("qwen2", {"mask": "global", "blocks": "equal", "compressor_layers": 2}),
         ("qwen3", {"form": "corrected"}),
         ("qwen2", {"carrier": "embeddings", "compressor_layers": 2}),
+        ("llama", {"carrier": "embeddings", "salience": "learned"}),
         ("qwen3", {"carrier": "embeddings", "form": "plain"}),
         ("llama", {"carrier": "embeddings", "form": "plain", "mask": "global"}),
     ],
@@ -32,7 +33,7 @@ def test_fast_path_equals_the_dense_mask_in_outputs_and_gradients(bases, archite
     monkeypatch.setattr(attention, "STEP_QUERIES", 7)
     model = tiny.make_model(bases[architecture], **settings)
     tokens = model.layout.tokenize(tiny.text(45))
-    (memory,), segments = model.write([tokens], [17]), model._cut(tokens, 17)
+    (memory,), segments = model.write([tokens], [17]), model.segments(tokens, 17)
     pieces = [reference.segment_slots(model, segment) for segment in segments]
     if memory.routes:
         pieces, owners, places = zip(*pieces, strict=True)
@@ -97,7 +98,7 @@ def test_slots_follow_the_ratio_in_every_segment(model, seed):
     memory = model.compress(text, ratio=ratio)
     assert len(memory) == len(memory.spans) == len(memory.salience) == math.ceil(memory.num_tokens / ratio)
     assert "".join(text[start:end] for start, end in memory.spans) == text
-    segments = model._cut(model.layout.tokenize(text), len(memory))
+    segments = model.segments(model.layout.tokenize(text), len(memory))
     assert all(abs(len(s.edges) - 1 - len(s.ids) * len(memory) / memory.num_tokens) < 1 for s in segments)
     assert len(model.compress(text, slots=5)) == min(5, memory.num_tokens)
 
@@ -134,7 +135,7 @@ def test_spreads_favour_dense_text_and_the_ends(base):
     def slots_per_token(spread, text):
         model = tiny.make_model(base, trained=False, spread=spread)
         tokens = model.layout.tokenize(text)
-        return [segment.slots / len(segment.ids) for segment in model._cut(tokens, len(tokens.ids) // 4)]
+        return [segment.slots / len(segment.ids) for segment in model.segments(tokens, len(tokens.ids) // 4)]
 
     dense = slots_per_token("dense", "the river was. " * 12 + "1874 42 1874. " * 12)
     ends = slots_per_token("ends", "the river was. " * 80)

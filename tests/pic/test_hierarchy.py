@@ -35,17 +35,36 @@ def test_text_far_past_the_window_fits_any_number_of_slots(model, slots):
     assert len(memory) == slots and memory.num_tokens > 5 * model.window and memory.slots.isfinite().all()
 
 
-def test_the_best_cells_of_the_whole_survive_unchanged(base):
-    def cells(memory):
-        owners, places, scores = (x.flatten().tolist() for x in memory.routes.tensors)
-        shares = [round((place + 0.5) / len(memory), 3) for place in places]
-        return list(zip(scores, owners, shares, memory.slots.movedim(1, 3).flatten(0, 2).tolist(), strict=True))
+def cells(memory):
+    """Each cell's (score, owner, place as a share of the memory), and the cells themselves."""
+    owners, places, scores = (x.flatten().tolist() for x in memory.routes.tensors)
+    shares = [round((place + 0.5) / len(memory), 4) for place in places]
+    return dict(zip(zip(scores, owners, shares, strict=True), memory.slots.movedim(1, 3).flatten(0, 2), strict=True))
 
+
+def test_the_best_cells_of_the_whole_survive_and_are_corrected_for_the_new_ratio(base):
     model = tiny.make_model(base)
-    memory = model.compress(TEXT, slots=41)
-    before, after = cells(memory), cells(model.compress(memory, slots=9))
-    assert all(cell in before for cell in after)
-    assert min(after)[0] >= max(cell for cell in before if cell not in after)[0]
+    memory, selector = model.compress(TEXT, slots=80), model.compressor.selector
+    before, after = cells(memory), cells(model.compress(memory, slots=20))
+    assert min(after)[0] >= max(before.keys() - after.keys())[0]
+    for route, cell in after.items():
+        key, value = old = before[route]
+        size, owner = torch.stack([torch.ones_like(key), value.square().mean().sqrt().expand_as(key)]), route[1]
+        torch.testing.assert_close(cell, old + selector.scale[owner] * old + size * selector.shift[owner])
+
+
+def test_corrections_stop_growing_in_a_memory_that_grows_and_shrinks_by_turns(base):
+    model = tiny.make_model(base)
+    with torch.no_grad():
+        model.compressor.selector.shift.zero_()
+        model.compressor.selector.scale.fill_(0.5)
+    first, more = model.compress([TEXT, tiny.text(60, 1)])
+    more.routes.scores.sub_(100)  # so that the first cells outlive all others
+    memory, sizes = first, []
+    for _ in range(40):
+        memory = model.compress(memory + more, slots=len(first))
+        sizes.append(float(memory.slots.norm() / first.slots.norm()))
+    assert 1.5 < sizes[20] == sizes[-1] < math.exp(0.5 * math.log(64 / 3, 4))
 
 
 def test_pooled_slots_are_salience_weighted_means(base):

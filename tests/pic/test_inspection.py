@@ -27,7 +27,7 @@ def test_a_lossless_slot_is_its_own_token(base, carrier, tmp_path):
 def test_the_mask_drawn_is_the_dense_one_and_heads_share_the_budget(base, mask):
     model = tiny.make_model(base, mask=mask)
     found, tokens = inspect(model, TEXT), model.layout.tokenize(TEXT)
-    (segment,) = model._cut(tokens, len(found.slot_texts))
+    (segment,) = model.segments(tokens, len(found.slot_texts))
     assert torch.equal(found.mask, reference.dense_mask(0, segment.edges.tolist(), mask)[0, 0, len(tokens.ids) :] == 0)
     assert found.kept.mean() == pytest.approx(segment.slots / len(tokens.ids))
 

@@ -31,8 +31,8 @@ def test_a_file_of_format_1_opens():
     assert memory.salience.tolist() == [1.5, 2.5]
 
 
-def test_a_checkpoint_and_kv_memory_of_format_1_answer_as_they_did():
-    folder = tiny.FORMAT_1
+@pytest.mark.parametrize("folder", [tiny.FORMAT_1, tiny.FORMAT_1.with_name("format-2")], ids=["1", "2"])
+def test_a_checkpoint_and_kv_memory_of_an_earlier_format_answer_as_they_did(folder):
     model = PicCompressorModel.from_pretrained(folder, base_model=tiny.STORED_BASE)
     stored, expected = model.load_memory(folder / "kv.memory"), json.loads((folder / "expected.json").read_text())
     torch.testing.assert_close(model.compress(tiny.text(20)).slots, stored.slots, atol=2e-4, rtol=2e-4)
