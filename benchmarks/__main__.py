@@ -7,8 +7,9 @@ import torch
 
 from modeling_brillm_cs import DEFAULT_CHECKPOINT, BrillmCsForCausalLM
 
+from . import docs
 from .brillm_cs import speed as brillm_speed
-from .pic import harness, plot, report, speed, training_speed
+from .pic import harness, speed, training_speed
 
 PARTS = ("pic", "training", "brillm", "docs")
 FIRST_RELEASE = "c64e4d4"
@@ -34,8 +35,7 @@ def main() -> None:
         torch.set_num_threads(1)
         keep({"brillm_generation": brillm_speed.generation(model)})
     if "docs" in options.parts:
-        report.main()
-        plot.main()
+        docs.main()
 
 
 if __name__ == "__main__":

@@ -44,5 +44,6 @@ def make_card(template: Path, config: PicCompressorConfig, record: dict[str, Any
         stages=stages,
         changed=record.get("changed"),
         results={title: table(result) for title, result in record.get("results", {}).items()},
+        limits=record.get("limits", []),
         repo_id=repo_id,
     )

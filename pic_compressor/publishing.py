@@ -30,11 +30,11 @@ class PublishingMixin(PreTrainedModel):
     _auto_class = "AutoModel"
 
     def current_record(self) -> dict[str, Any]:
-        """The record, less any results that other weights than the present ones gave."""
+        """The record, less any results and limits that other weights than the present ones gave."""
         checksum = weights_checksum(self.state_dict())
         if self.record.get("weights", checksum) == checksum:
             return {**self.record, "weights": checksum}
-        return {**self.record, "results": {}, "changed": True, "weights": checksum}
+        return {**self.record, "results": {}, "limits": [], "changed": True, "weights": checksum}
 
     def record_stage(self, stage: dict[str, Any]) -> None:
         stages = [*self.record.get("stages", []), stage]

@@ -19,10 +19,10 @@ METRICS = {  # heading, decimals
 
 
 def table(result: dict[str, Any]) -> str:
-    metrics = [metric for metric in METRICS if metric in result["conditions"]["memory"]]
-    rows = [["The decoder reads", *(METRICS[metric][0] for metric in metrics)]]
+    metrics = {metric: METRICS.get(metric, (metric, 1)) for metric in result["conditions"]["memory"]}
+    rows = [["The decoder reads", *(heading for heading, _ in metrics.values())]]
     for name, scores in result["conditions"].items():
-        cells = ["{mean:.{0}f} ({low:.{0}f} to {high:.{0}f})".format(METRICS[m][1], **scores[m]) for m in metrics]
+        cells = ["{mean:.{0}f} ({low:.{0}f} to {high:.{0}f})".format(metrics[m][1], **scores[m]) for m in metrics]
         rows.append([CONDITIONS.get(name, name), *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

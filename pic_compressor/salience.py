@@ -1,8 +1,9 @@
-"""How much each token is worth keeping, judged from the token alone."""
+"""How much each token is worth keeping, judged from the token and its word alone."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -28,12 +29,30 @@ def count_rarity(passages: Iterable[list[int]], vocabulary_size: int) -> Tensor:
 
 def token_salience(tokens: Tokens, rarity: np.ndarray) -> np.ndarray:
     """Rarity, with a bonus for capitals and digits, raised to the maximum over the token's word."""
-    ends = [*tokens.starts[1:], len(tokens.text)]
-    pieces = [tokens.text[start:end] for start, end in zip(tokens.starts, ends, strict=True)]
+    pieces = _pieces(tokens)
     firsts = [piece.lstrip()[:1] for piece in pieces]
     salience = rarity + np.array([CAPITAL_BONUS * first.isupper() + DIGIT_BONUS * first.isdigit() for first in firsts])
-    words = [0, *(i for i in range(1, len(pieces)) if not (_in_word(pieces[i - 1][-1:]) and _in_word(pieces[i][:1])))]
+    words = _word_starts(pieces)
     return np.repeat(np.maximum.reduceat(salience, words), np.diff([*words, len(pieces)])).astype(np.float32)
+
+
+def word_means(tokens: Tokens, scores: np.ndarray) -> np.ndarray:
+    """Each token's score as its word's mean, so that words are kept whole.
+
+    A space that is a token of its own, as before a number, counts with the next word, or two words would run together.
+    """
+    pieces = _pieces(tokens)
+    words = [at for at in _word_starts(pieces) if not at or pieces[at - 1] != " "]
+    lengths = np.diff([*words, len(pieces)])
+    return np.repeat(np.add.reduceat(scores, words) / lengths, lengths).astype(np.float32)
+
+
+def _pieces(tokens: Tokens) -> list[str]:
+    return [tokens.text[start:end] for start, end in pairwise([*tokens.starts, len(tokens.text)])]
+
+
+def _word_starts(pieces: list[str]) -> list[int]:
+    return [0, *(i for i in range(1, len(pieces)) if not (_in_word(pieces[i - 1][-1:]) and _in_word(pieces[i][:1])))]
 
 
 def _in_word(character: str) -> bool:

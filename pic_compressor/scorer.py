@@ -49,7 +49,6 @@ class Scorer(nn.Module):
         return packing.pack(self.last(F.gelu(states))[:, 0]).float() + START_LOGIT
 
     @torch.no_grad()
-    def salience(self, segments: Sequence[Segment], embed: Callable[[Tensor], Tensor]) -> list[np.ndarray]:
+    def salience(self, segments: Sequence[Segment], embed: Callable[[Tensor], Tensor]) -> np.ndarray:
         logits = [self(segments[at : at + BATCH_SEGMENTS], embed) for at in range(0, len(segments), BATCH_SEGMENTS)]
-        scores = F.softplus(torch.cat(logits) + SALIENCE_SHIFT).cpu()
-        return [own.numpy() for own in scores.split([len(segment.ids) for segment in segments])]
+        return F.softplus(torch.cat(logits) + SALIENCE_SHIFT).cpu().numpy()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -13,7 +14,7 @@ from .carriers import SegmentBatch
 from .hierarchy import MAX_DIRECT_RATIO, shrink
 from .memory import Memory, Routes
 from .pretrained import PicPreTrainedModel
-from .salience import token_salience
+from .salience import token_salience, word_means
 from .selection import candidate_slots
 
 CPU_BATCH_TOKENS = 1024
@@ -94,7 +95,10 @@ class PicWritingModel(PicPreTrainedModel):
         segments = self.counted_segments(tokens, slots)
         if self.compressor.scorer is None:
             return segments
-        learned = zip(segments, self.compressor.scorer.salience(segments, self.compressor.reader.embed), strict=True)
+        scores = word_means(tokens, self.compressor.scorer.salience(segments, self.compressor.reader.embed))
+        learned = zip(
+            segments, np.split(scores, np.cumsum([len(s.ids) for s in segments[:-1]], dtype=int)), strict=True
+        )
         return [replace(s, salience=own, edges=BLOCK_CUTS[self.config.blocks](own, s.slots)) for s, own in learned]
 
     def counted_segments(self, tokens: Tokens, slots: int) -> list[Segment]:

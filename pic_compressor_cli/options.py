@@ -185,7 +185,6 @@ class TrainOptions(DataOptions):
         "qa: steps that first train a task prompt on text, if there is none or it has no lead", 150
     )
     answer_lead: str = option("qa: the words from which the prompt's part after the question starts", "Short answer:")
-    min_reach: float = option("qa: ask only where this share of the answer is among the most salient tokens", 0.0)
     prompt_from: str | None = option("take the task prompt of this checkpoint")
     text_data: tuple[str, ...] = option("texts on which to distil beside the objective, to keep general behaviour", ())
     chat_data: tuple[str, ...] = option("the same for conversations, in a column named messages", ())

@@ -99,10 +99,6 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         training.train_prompt(model, data, args, options.prompt_steps, description(options), options.answer_lead)
     if options.objective == "prompt":
         return save(model, options, args)
-    if is_qa and options.min_reach and not (data := training.within_reach(model, data, options.min_reach)):
-        raise ValueError(
-            f"No answer has a share of {options.min_reach} among the most salient tokens: lower --min_reach."
-        )
     if not (examples := EXAMPLES[options.objective](model, data, mix)):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
     count, singles = math.ceil(options.extra_share * len(examples)), replace(mix, group_sizes=(1,))
@@ -193,7 +189,6 @@ def description(options: TrainOptions) -> dict[str, Any]:
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
-        **({"min_reach": options.min_reach} if options.min_reach else {}),
         **({"distilled_share": round(extra_share, 3)} if extra_share else {}),
     }
 

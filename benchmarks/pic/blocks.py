@@ -57,8 +57,7 @@ def main() -> None:
         for name in () if options.controls_only else names:
             with variants[name]:
                 answers[name] = harness.answer(model, passages, model.compress)
-        sizes = {"documents": len(passages), "questions": sum(len(passage.questions) for passage in passages)}
-        result[title] = {**sizes, "conditions": harness.scored(passages, answers)}
+        result[title] = {**harness.sizes(passages), "conditions": harness.scored(passages, answers)}
     if not options.controls_only:
         harness.save(options.json, result)
 

@@ -17,8 +17,10 @@ from pic_compressor.evaluation.answers import MAX_NEW_TOKENS, AnswerCache, answe
 from pic_compressor.evaluation.report import summarize
 
 DOCS = Path(__file__).parents[2] / "docs"
+RESULTS = DOCS / "results"
 XQUAD = "google/xquad:xquad.en"
-CHUNK = 12
+CHUNK = 48
+CONTROLS: dict[str, Any] = {"full_text": list, "no_context": lambda texts: [None] * len(texts)}
 
 
 def options(about: str | None, name: str, data: str | None = None) -> argparse.ArgumentParser:
@@ -29,17 +31,40 @@ def options(about: str | None, name: str, data: str | None = None) -> argparse.A
     return parser
 
 
-def results_file(name: str) -> Path:
-    return DOCS / "results" / f"pic-{name}.json"
+def both_carriers(checkpoint: str) -> dict[str, PicCompressorModel]:
+    """That `kv` checkpoint and the shipped `embeddings` one, over one decoder."""
+    model = PicCompressorModel.from_pretrained(checkpoint)
+    shallow = PicCompressorModel.from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT, decoder=model.decoder)
+    return {"kv": model, "embeddings": shallow}
+
+
+def results_file(name: str, folder: Path = RESULTS) -> Path:
+    return folder / f"pic-{name}.json"
 
 
 def save(path: Path, result: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(result, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     print(f"Wrote {path}", flush=True)
 
 
 def load(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def recorded(name: str) -> dict[str, Any]:
+    return load(results_file(name))
+
+
+def keep(path: Path, group: str, name: str, value: Any) -> None:
+    """Add one finished measurement to a file, so that a benchmark which is stopped goes on from there."""
+    result = load(path)
+    result.setdefault(group, {})[name] = value
+    save(path, result)
+
+
+def sizes(passages: Sequence[Passage]) -> dict[str, int]:
+    return {"documents": len(passages), "questions": sum(len(passage.questions) for passage in passages)}
 
 
 def answer(model: PicCompressorModel, passages: Sequence[Passage], read: Any) -> list[list[str]]:

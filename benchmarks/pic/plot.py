@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from . import harness
-from .report import Runs
+from .speed_tables import Runs
 
 STYLES = {  # label, colour
     "kv": ("PIC kv", "#1d4ed8"),
@@ -24,10 +24,6 @@ NEEDLE_STYLES = {
     "memory": ("Retrieval, read as memory", "#1d4ed8"),
     "hierarchy": ("The whole book in 2,048 slots", "#d97706"),
 }
-
-
-def results(name: str) -> dict[str, Any]:
-    return harness.load(harness.results_file(name))
 
 
 def line(axes: Axes, points: dict[float, tuple[float, float, float]], method: str, **style: Any) -> None:
@@ -46,7 +42,7 @@ def logarithmic_x(axes: Axes, ticks: list[int], form: str) -> None:
 
 
 def quality(axes: Axes) -> None:
-    f1 = results("ratios")
+    f1 = harness.recorded("ratios")
     for method in filter(f1.__contains__, STYLES):
         line(
             axes, {float(r): (s["f1"]["mean"], s["f1"]["low"], s["f1"]["high"]) for r, s in f1[method].items()}, method
@@ -62,7 +58,7 @@ def quality(axes: Axes) -> None:
 
 
 def by_length(axes: Axes, key: str, scale: float = 1, only: tuple[str, ...] = (), **style: Any) -> None:
-    runs = Runs(results("speed")["runs"])
+    runs = Runs(harness.recorded("speed")["runs"])
     lengths = sorted({tokens for method, tokens, _, _ in runs.cases() if method == "plain"})
     for method in only or STYLES:
         rounds = {tokens: [value * scale for value in runs.values(key, method, tokens)] for tokens in lengths}
@@ -83,7 +79,7 @@ def first_token(axes: Axes) -> None:
 
 
 def needle(axes: Axes) -> None:
-    result = results("needle")
+    result = harness.recorded("needle")
     for offset, (name, (label, colour)) in enumerate(NEEDLE_STYLES.items()):
         counts = result["found_and_asked"][name]
         depths, shares = (
@@ -119,7 +115,3 @@ def main() -> None:
     draw("pic", quality, first_token)
     draw("pic-decoding", decoding, memory)
     draw("pic-needle", needle)
-
-
-if __name__ == "__main__":
-    main()

@@ -2,9 +2,6 @@
 
 from functools import cache, partial
 
-from transformers import AutoModel
-
-import pic_compressor
 from pic_compressor.data import load_passages
 from pic_compressor.evaluation import sample_passages
 from pic_compressor.evaluation.conditions import truncate
@@ -18,7 +15,7 @@ METHODS = ("kv", "kv by way of 4x", "embeddings", "kvpress", "LLMLingua-2", "tru
 
 def main() -> None:
     parser = harness.options(__doc__, "ratios", harness.XQUAD)
-    parser.add_argument("--ratios", type=float, nargs="+", default=[4, 16, 64])
+    parser.add_argument("--ratios", type=float, nargs="+", default=[2, 4, 8, 16, 32, 64])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--questions", type=int, default=300)
     parser.add_argument("--kvpress_python", help="the Python of an environment that has kvpress")
@@ -26,8 +23,7 @@ def main() -> None:
     if "kvpress" in options.methods and not options.kvpress_python:
         parser.error("Give --kvpress_python, or leave kvpress out of --methods.")
     passages = sample_passages(load_passages(options.data, "validation"), options.questions)
-    model = AutoModel.from_pretrained(options.model)
-    shallow = type(model).from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT, decoder=model.decoder)
+    model, shallow = harness.both_carriers(options.model).values()
     kvpress = cache(lambda: KvPress(options.kvpress_python, model))
 
     def answers(method: str, ratio: float) -> list[list[str]]:
@@ -43,16 +39,15 @@ def main() -> None:
         )
         return harness.answer(model, passages, lambda texts: list(map(shorten, texts)))
 
-    controls = {"full_text": list, "no_context": lambda texts: [None] * len(texts)}
-    given = {name: harness.answer(model, passages, read) for name, read in controls.items()}
-    setting = {"questions": options.questions, "documents": len(passages), "controls": harness.scored(passages, given)}
+    given = {name: harness.answer(model, passages, read) for name, read in harness.CONTROLS.items()}
+    setting = {**harness.sizes(passages), "controls": harness.scored(passages, given)}
+    harness.save(options.json, harness.load(options.json) | setting)
     for ratio in options.ratios:
         for method in options.methods:
-            if f"{ratio:g}" not in harness.load(options.json).get(method, {}):
+            is_done = f"{ratio:g}" in harness.load(options.json).get(method, {})
+            if not is_done and (ratio > 4 or method != "kv by way of 4x"):
                 scores = harness.scored(passages, {**given, method: answers(method, ratio)})[method]
-                result = harness.load(options.json)
-                result.setdefault(method, {})[f"{ratio:g}"] = scores
-                harness.save(options.json, {**setting, **result})
+                harness.keep(options.json, method, f"{ratio:g}", scores)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from .examples import (
     sample_examples,
 )
 from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
-from .salience import fit_salience, within_reach
+from .salience import fit_salience
 from .trainer import PicTrainer
 
 __all__ = [
@@ -27,5 +27,4 @@ __all__ = [
     "qa_examples",
     "sample_examples",
     "train_prompt",
-    "within_reach",
 ]

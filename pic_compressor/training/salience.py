@@ -9,35 +9,35 @@ import torch
 from torch.nn import functional as F
 from tqdm.auto import tqdm
 
-from ..blocks import Segment, Tokens, count_slots
+from ..blocks import Segment, Tokens
 from ..data import Passage, Question
 from ..modeling_pic import PicCompressorModel
 from ..scorer import BATCH_SEGMENTS
 
 RATE = 4e-3
 WEIGHT_DECAY = 0.05
-MIN_STEPS = 100  # a small set is passed over several times
-SHORT_ANSWER = 4  # tokens; those of longer answers count for less
+EPOCHS = 2
+MIN_STEPS = 100  # a small set is passed over more often
 # The decoder reads runs of words far better than single ones, so most of a token's target goes to its neighbours.
 SPREAD_SHARE = 2 / 3
 SPREAD = np.exp(-(np.arange(-6, 7) ** 2) / 8)
+# A cue is a rare token of the question that stands near the answer. The decoder finds the answer by it.
+CUE_WEIGHT, CUE_TOKENS, CUE_RARITY = 0.25, 12, 4.0
+ANSWER_WEIGHT = 3.0  # shared among an answer's tokens, as a long one costs more slots and counts no more
 
 
-def answer_tokens(tokens: Tokens, question: Question) -> range:
-    """Where the answer first stands in the text; nowhere, if it is not there word for word."""
-    if (at := tokens.text.find(answer := question.answers[0])) < 0:
-        return range(0)
-    return range(bisect_right(tokens.starts, at) - 1, bisect_left(tokens.starts, at + len(answer)))
-
-
-def answer_targets(tokens: Tokens, passage: Passage) -> np.ndarray:
-    """For each token, the share of the questions whose answer lies on it or near it."""
-    hits = np.zeros(len(tokens.ids))
-    for question in passage.questions:
-        if span := answer_tokens(tokens, question):
-            hits[span] += min(1, SHORT_ANSWER / len(span)) ** 0.75 / len(passage.questions)
-    near = np.convolve(np.pad(hits, len(SPREAD) // 2, "reflect"), SPREAD / SPREAD.sum(), "valid")
-    return SPREAD_SHARE * near + (1 - SPREAD_SHARE) * hits
+def answer_targets(model: PicCompressorModel, tokens: Tokens, questions: Sequence[Question]) -> np.ndarray:
+    """What each token is worth to the questions, from 0 to 1."""
+    ids, worth = np.array(tokens.ids), np.zeros(len(tokens.ids))
+    cue_worth = CUE_WEIGHT * (model.compressor.rarity[tokens.ids] / CUE_RARITY).clamp(max=1).float().cpu().numpy()
+    for question in questions:
+        if (at := tokens.text.find(answer := question.answers[0])) >= 0:
+            first, last = bisect_right(tokens.starts, at) - 1, bisect_left(tokens.starts, at + len(answer))
+            worth[first:last] += ANSWER_WEIGHT / (last - first)
+            near = slice(max(first - CUE_TOKENS, 0), last + CUE_TOKENS)
+            worth[near] += cue_worth[near] * np.isin(ids[near], model.source_layout.ids(" " + question.text))
+    spread = np.convolve(np.pad(worth, len(SPREAD) // 2, "reflect"), SPREAD / SPREAD.sum(), "valid")
+    return ((SPREAD_SHARE * spread + (1 - SPREAD_SHARE) * worth) / len(questions)).clip(max=1)
 
 
 def fit_salience(model: PicCompressorModel, passages: Sequence[Passage], seed: int = 0) -> None:
@@ -47,15 +47,15 @@ def fit_salience(model: PicCompressorModel, passages: Sequence[Passage], seed: i
     rows: list[tuple[Segment, np.ndarray]] = []
     for passage in tqdm(passages, desc="Finding answers", delay=3, disable=None):
         tokens = model.source_layout.tokenize(passage.text)
-        if (targets := answer_targets(tokens, passage)).any():
+        if passage.questions and (targets := answer_targets(model, tokens, passage.questions)).any():
             segments = model.counted_segments(tokens, len(tokens.ids))
             rows += [(own, targets[own.first_slot : own.first_slot + own.slots]) for own in segments]
     if not rows:
         raise ValueError("Learned salience needs answers that stand word for word in their passages, and none does.")
     rows.sort(key=lambda row: len(row[1]))
     batches = [rows[at : at + BATCH_SEGMENTS] for at in range(0, len(rows), BATCH_SEGMENTS)]
-    batches *= -(-MIN_STEPS // len(batches))
-    random.Random(seed).shuffle(batches)
+    rng, epochs = random.Random(seed), max(EPOCHS, -(-MIN_STEPS // len(batches)))
+    batches = [batch for _ in range(epochs) for batch in rng.sample(batches, len(batches))]
 
     optimizer = torch.optim.AdamW(scorer.requires_grad_(True).parameters(), weight_decay=WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=len(batches), pct_start=0.1)
@@ -68,21 +68,3 @@ def fit_salience(model: PicCompressorModel, passages: Sequence[Passage], seed: i
         optimizer.zero_grad()
     for parameter in scorer.requires_grad_(False).parameters():
         parameter.copy_(parameter.half())  # as a 16-bit checkpoint will hold it, so that saving moves no block's edge
-
-
-def within_reach(model: PicCompressorModel, passages: Sequence[Passage], share: float) -> list[Passage]:
-    """The questions of whose answers at least `share` is among the most salient tokens, one for each slot.
-
-    An `embeddings` slot starts as one such token. Copying a token that no slot starts as takes very long to learn, and
-    meanwhile its large loss drowns out the rest.
-    """
-    chosen = []
-    for passage in tqdm(passages, desc="Choosing questions", delay=3, disable=None):
-        tokens = model.source_layout.tokenize(passage.text)
-        slots = count_slots(len(tokens.ids), model.config.ratio, None)
-        salience = np.concatenate([segment.salience for segment in model.segments(tokens, slots)])
-        is_kept = salience >= np.sort(salience)[-slots]
-        spans = ((question, answer_tokens(tokens, question)) for question in passage.questions)
-        if questions := [question for question, span in spans if span and is_kept[span].mean() >= share]:
-            chosen.append(Passage(passage.text, questions))
-    return chosen

@@ -173,7 +173,6 @@ def test_train_checks_before_it_starts(run, base, flags, message):
 def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
     small = "--max_steps 2 --gradient_accumulation_steps 1 --per_device_train_batch_size 2 --segment_size 24"
     small += " --warmup_steps 1 --prompt_steps 1 --eval_size 0 --rarity_data a.txt --fp16 false --compressor_layers 2"
-    small += " --min_reach 0.01"
     for stage in stages:
         recipe = RECIPES / f"{stage}.yaml"
         data = "qa.jsonl" if re.search("objective: (qa|prompt)", recipe.read_text()) else "book.txt"

@@ -6,7 +6,9 @@ import torch
 from transformers import AutoModel
 
 from pic_compressor import training
+from pic_compressor.blocks import Tokens
 from pic_compressor.data import Passage, Question
+from pic_compressor.salience import word_means
 from pic_compressor.training.salience import answer_targets
 
 from . import tiny
@@ -34,12 +36,17 @@ def fitted(base):
 
 
 def test_learned_salience_keeps_the_answers_of_new_passages(base, fitted):
-    unseen = [marked(seed) for seed in range(100, 130)]
-    assert len(training.within_reach(fitted, unseen, 1)) == 30
-    assert len(training.within_reach(make(base), unseen, 1)) < 15
-    answer = fitted.embed(fitted.layout.ids(" river"))
-    for memory in fitted.compress([passage.text for passage in unseen]):
-        assert torch.cdist(answer, memory.embeddings).amin(dim=1).max() < 1e-2
+    def keeps(model):
+        answer = model.embed(model.layout.ids(" river"))
+        memories = model.compress([marked(seed).text for seed in range(100, 130)])
+        return sum(bool(torch.cdist(answer, memory.embeddings).amin(dim=1).max() < 1e-2) for memory in memories)
+
+    assert keeps(fitted) == 30 and keeps(make(base)) < 15
+
+
+def test_a_word_is_scored_whole_with_the_space_before_a_number():
+    tokens = Tokens("in 1874, Tessel", list(range(7)), [0, 2, 3, 5, 7, 8, 12])
+    assert word_means(tokens, np.array([1.0, 0, 3, 6, 5, 2, 6])).tolist() == [1, 3, 3, 3, 5, 4, 4]
 
 
 def test_the_scorer_is_saved_exactly_and_later_training_leaves_it_alone(fitted, tmp_path):
@@ -56,16 +63,19 @@ def test_a_segments_salience_does_not_depend_on_its_batch(base):
     segments = model.counted_segments(model.layout.tokenize(tiny.text(300)), 90)
     scorer, embed = model.compressor.scorer, model.reader.embed
     assert len(segments) > 16 and len({len(segment.ids) for segment in segments}) > 1
-    for segment, together in zip(segments, scorer.salience(segments, embed), strict=True):
-        np.testing.assert_allclose(together, scorer.salience([segment], embed)[0], atol=1e-5)
+    apart = np.concatenate([scorer.salience([segment], embed) for segment in segments])
+    np.testing.assert_allclose(scorer.salience(segments, embed), apart, atol=1e-5)
 
 
-def test_targets_peak_on_the_answer_and_sum_to_its_length(fitted):
-    passage = Passage("a " * 20 + "~" + " a" * 20, [Question("What?", ["~"]), Question("Who?", ["absent"])])
-    tokens = fitted.layout.tokenize(passage.text)
-    targets = answer_targets(tokens, passage)
-    assert tokens.starts[targets.argmax()] == 40 and targets.sum() == pytest.approx(1 / 2)
-    assert answer_targets(fitted.layout.tokenize("~"), passage).tolist() == pytest.approx([1 / 2])
+def test_targets_peak_on_the_answer_and_count_the_questions_rare_words_near_it(base):
+    model = make(base)
+    model.compressor.rarity[model.layout.ids("^")] = 9
+    tokens = model.layout.tokenize("^" + " a" * 20 + " ^ ~" + " a" * 20)
+    absent = Question("Who?", ["absent"])
+    plain, cued = (answer_targets(model, tokens, [Question(asked, ["~"]), absent]) for asked in ("What?", "^?"))
+    assert tokens.text[tokens.starts[plain.argmax()]] == "~" and plain.sum() == pytest.approx(3 / 2)
+    assert (cued - plain).sum() == pytest.approx(0.25 / 2) and cued[0] == 0
+    assert answer_targets(model, model.layout.tokenize("~"), [Question("What?", ["~"])]).tolist() == [1]
 
 
 def test_salience_that_cannot_be_learned_is_refused(base):

@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModel, Qwen2Config, Qwen2ForCausalLM
 
 import pic_compressor
-from benchmarks.pic import report
+from benchmarks import docs
+from benchmarks.pic import pages
 from pic_compressor import PicCompressorModel
 
 from .test_compress import AWKWARD
@@ -106,9 +107,10 @@ def test_a_fact_is_found_in_a_long_document_from_memory(shipped, tmp_path):
     assert store.ask("When was the Skerrow Light Railway Company founded?").text == "1871"
 
 
-def test_the_speed_page_holds_the_recorded_results():
-    page = report.PAGE.read_text()
-    assert report.fill(page) == page
+@pytest.mark.parametrize("name", docs.PAGES)
+def test_a_page_holds_the_recorded_results(name):
+    page = (ROOT / "docs" / name).read_text()
+    assert pages.fill(page, docs.PAGES[name]()) == page
 
 
 def test_the_demo_prints_ratio_answers_and_times(capsys, tmp_path):

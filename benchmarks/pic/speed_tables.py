@@ -1,13 +1,12 @@
-"""Writes the tables of the docs' speed page from the results, each between its two markers."""
+"""The tables of the docs' speed page."""
 
-import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from . import harness
+from .pages import table
 
-PAGE = harness.DOCS / "speed.md"
 NAMES = {"plain": "Plain decoder", "kv": "PIC `kv`", "embeddings": "PIC `embeddings`"}
 TARGET_TOKENS = 8000
 
@@ -36,11 +35,6 @@ def spread(values: Sequence[float], form: str = "{:.2f}") -> str:
         return ""
     median, low, high = (form.format(pick(values)) for pick in (statistics.median, min, max))
     return median if low == high else f"{median} ({low} to {high})"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
-    rule = ["---"] * left + ["---:"] * (len(header) - left)
-    return "\n".join("| " + " | ".join(row) + " |" for row in (header, rule, *rows))
 
 
 def targets(speed: dict[str, Any], runs: Runs) -> str:
@@ -118,7 +112,7 @@ def measures(runs: Runs, f1: dict[str, Any], batch: int) -> str:
 
 
 def tables() -> dict[str, str]:
-    speed, f1 = (harness.load(harness.results_file(name)) for name in ("speed", "ratios"))
+    speed, f1 = harness.recorded("speed"), harness.recorded("ratios")
     runs, scaling, rate = Runs(speed["runs"]), speed["scaling"], max(speed["product_rates"])
     operations, training = speed["kv_operations"]["4"], speed["training"]
     return {
@@ -155,14 +149,3 @@ def tables() -> dict[str, str]:
             ),
         ),
     }
-
-
-def fill(page: str) -> str:
-    for name, text in tables().items():
-        before, _, after = re.split(f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page, maxsplit=1)
-        page = f"{before}{text}\n{after}"
-    return page
-
-
-def main() -> None:
-    PAGE.write_text(fill(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,0 +1,22 @@
+"""Writes the docs' tables and plots, and the shipped cards' figures, from the results that the benchmarks recorded."""
+
+from collections.abc import Callable
+
+from .paper import plot as paper_plot
+from .paper import tables as paper_tables
+from .pic import cards, harness, pages, plot, quality_tables, speed_tables
+
+PAGES: dict[str, Callable[[], dict[str, str]]] = {
+    "speed.md": speed_tables.tables,
+    "pic-results.md": quality_tables.tables,
+    "pic-paper.md": paper_tables.tables,
+}
+
+
+def main() -> None:
+    for name, tables in PAGES.items():
+        page = harness.DOCS / name
+        page.write_text(pages.fill(page.read_text(encoding="utf-8"), tables()), encoding="utf-8")
+    plot.main()
+    paper_plot.main()
+    cards.main()

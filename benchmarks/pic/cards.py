@@ -1,0 +1,57 @@
+"""Puts the recorded results, and what they show that the shipped checkpoints cannot do, on their cards."""
+
+from typing import Any
+
+import pic_compressor
+
+from . import harness, strings
+from .targets import ROWS
+
+CREDITS = {
+    "XQuAD": "XQuAD, English (Artetxe et al. 2020)",
+    "NQ": "Natural Questions, as chosen for QED (Kwiatkowski et al. 2019; Lamm et al. 2020)",
+}
+BASE_LIMITS = []
+LIMITS = {"kv": [], "embeddings": []}
+
+
+def answers(carrier: str) -> dict[str, Any]:
+    found = {
+        CREDITS.get(title, title) + f": {ROWS[name].title}": result
+        for title, rows in harness.recorded("targets").items()
+        for name, result in rows.items()
+        if result["carrier"] == carrier
+    }
+    if carrier == "kv":
+        found[CREDITS["XQuAD"] + f": {ROWS['kv-4'].title}"] = harness.recorded("kv")  # the same, with more controls
+        found["XQuAD, Chinese (Artetxe et al. 2020)"] = harness.recorded("kv-zh")
+    return found
+
+
+def fidelity(carrier: str) -> dict[str, Any]:
+    parts = harness.recorded("fidelity")
+
+    def result(part: str, headings: dict[str, str]) -> dict[str, Any]:
+        own = parts[part]["conditions"]
+        reads = {"memory": own[f"{carrier} 4"]} | {key: own[key] for key in ("full_text", "truncation", "no_context")}
+        conditions = {name: {title: s[key] for key, title in headings.items()} for name, s in reads.items()}
+        return {**parts[part], "carrier": carrier, "ratio": 4, "conditions": conditions}
+
+    return {
+        "XQuAD, English, through `generate` with no task prompt": result(
+            "replies", {"holds_answer": "Holds the answer, %", "like_text": "Word F1 with the text's reply"}
+        ),
+        "English Wikipedia, continued and repeated": result(
+            "language", {"perplexity": "Perplexity of the continuation", "reconstruction": "Tokens rebuilt, %"}
+        ),
+        "Exact strings in generated documents, asked for": result(
+            "strings", {f"{kind} asked": f"{kind.capitalize()}, %" for kind in strings.KINDS}
+        ),
+    }
+
+
+def main() -> None:
+    for carrier, model in harness.both_carriers(pic_compressor.DEFAULT_CHECKPOINT).items():
+        results, limits = answers(carrier) | fidelity(carrier), [*LIMITS[carrier], *BASE_LIMITS]
+        model.record = {**model.current_record(), "results": results, "limits": limits}
+        model.save_card(model.name_or_path)
