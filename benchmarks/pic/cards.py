@@ -11,8 +11,22 @@ CREDITS = {
     "XQuAD": "XQuAD, English (Artetxe et al. 2020)",
     "NQ": "Natural Questions, as chosen for QED (Kwiatkowski et al. 2019; Lamm et al. 2020)",
 }
-BASE_LIMITS = []
-LIMITS = {"kv": [], "embeddings": []}
+BASE_LIMITS = [
+    "The decoder is very small. From the full text it still misses about half of the short English questions, solves "
+    "almost no GSM8K problems, and cannot answer a question about code with the whole call.",
+    "The decoder answers Chinese questions poorly, from text and from memory.",
+]
+LIMITS = {
+    "kv": [
+        "It was trained mostly on short answers, so a memory can outscore its text on them. It is not lossless.",
+        "Worked examples pass on their format, but help less than as text, and at 16x they do harm.",
+        "At 16x, half or more of the identifiers, amounts and table cells come back wrong.",
+    ],
+    "embeddings": [
+        "It keeps the words that SQuAD tends to ask for, and little else. On XQuAD at 4x it only equals truncation.",
+        "It cannot rebuild its text, and loses most identifiers, amounts, code and table cells.",
+    ],
+}
 
 
 def answers(carrier: str) -> dict[str, Any]:

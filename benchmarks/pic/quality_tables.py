@@ -32,7 +32,7 @@ def targets(sets: dict[str, Any]) -> str:
         for title, own in ((title, own[name]) for title, own in sets.items() if name in own):
             f1 = [f"{own['conditions'][key]['f1']['mean']:.1f}" for key in ("memory", "full_text", "no_context")]
             share = interval(own["conditions"]["memory"]["share_of_full_text"], 0)
-            rows.append([row.title, f"{title}, {own['questions']:,}", *f1, share, str(row.target or "")])
+            rows.append([row.title, f"{title}, {own['questions']:,}", *f1, share, str(row.target)])
     return table(["Memory", "Questions", "F1", "Full text", "No context", "% of full text", "Target"], rows, left=2)
 
 

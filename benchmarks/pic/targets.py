@@ -14,7 +14,7 @@ class Row(NamedTuple):
     carrier: str
     ratio: int
     paragraphs: int  # in each document
-    target: int | None  # for the share
+    target: int  # for the share
 
     @property
     def title(self) -> str:
@@ -27,7 +27,6 @@ ROWS = {
     "kv-4": Row("kv", 4, 1, 95),
     "kv-16": Row("kv", 16, 1, 60),
     "kv-five": Row("kv", 4, 5, 85),
-    "kv-twenty": Row("kv", 4, 20, None),
     "embeddings-4": Row("embeddings", 4, 1, 55),
 }
 

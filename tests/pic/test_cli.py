@@ -153,6 +153,7 @@ def test_train_from_text_announces_evaluates_and_writes_a_card(run, base):
         ("--data a.txt", "too little text"),
         ("--data book.txt --ratios 0.5", "at least 1"),
         ("--data book.txt --learning_rat 1", "Unknown options: --learning_rat"),
+        ("--data book.txt --salience learned", "needs --objective qa"),
         ("--data book.txt --objective qa", "no column 'question'"),
     ],
 )
