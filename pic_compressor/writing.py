@@ -11,11 +11,12 @@ from tqdm.auto import tqdm
 
 from .blocks import BLOCK_CUTS, Segment, Tokens, block_spans, count_slots, cut
 from .carriers import SegmentBatch
+from .fingerprint import same_decoder
 from .hierarchy import MAX_DIRECT_RATIO, shrink
 from .memory import Memory, Routes
 from .pretrained import PicPreTrainedModel
 from .salience import token_salience, word_means
-from .selection import candidate_slots
+from .selection import Selector, candidate_slots
 
 CPU_BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192
@@ -49,8 +50,14 @@ class PicWritingModel(PicPreTrainedModel):
         direct = [min(max(slots[i], len(t.ids) // MAX_DIRECT_RATIO), len(t.ids)) for i, t in jobs.items()]
         written = iter(self.write(list(jobs.values()), direct))
         memories = (source if isinstance(source, Memory) else next(written) for source in sources)
-        selector = self.compressor.selector if self.config.form == "selected" else None
-        return [shrink(memory, count, selector) for memory, count in zip(memories, slots, strict=True)]
+        return [
+            shrink(memory, count, self._selector_for(memory)) for memory, count in zip(memories, slots, strict=True)
+        ]
+
+    def _selector_for(self, memory: Memory) -> Selector | None:
+        """Corrections belong to one decoder's heads, so another decoder's memory shrinks without them."""
+        is_own = self.config.form == "selected" and same_decoder(memory.fingerprint, self.fingerprint)
+        return self.compressor.selector if is_own else None
 
     def write(self, texts: Sequence[Tokens], slots: Sequence[int]) -> list[Memory]:
         """One level of compression for tokenised texts, with gradients."""

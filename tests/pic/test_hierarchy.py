@@ -53,6 +53,13 @@ def test_the_best_cells_of_the_whole_survive_and_are_corrected_for_the_new_ratio
         torch.testing.assert_close(cell, old + selector.scale[owner] * old + size * selector.shift[owner])
 
 
+def test_another_decoders_memory_shrinks_without_corrections(bases):
+    memory = tiny.make_model(bases["llama"]).compress(TEXT, slots=80)
+    before, smaller = cells(memory), tiny.make_model(bases["qwen2"]).compress(memory, slots=20)
+    assert all(torch.equal(cell, before[route]) for route, cell in cells(smaller).items())
+    assert smaller.fingerprint == memory.fingerprint
+
+
 def test_corrections_stop_growing_in_a_memory_that_grows_and_shrinks_by_turns(base):
     model = tiny.make_model(base)
     with torch.no_grad():
