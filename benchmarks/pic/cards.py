@@ -19,6 +19,7 @@ BASE_LIMITS = [
 LIMITS = {
     "kv": [
         "It was trained mostly on short answers, so a memory can outscore its text on them. It is not lossless.",
+        "Free replies hold the answer as often as from the text, but in other words.",
         "Worked examples pass on their format, but help less than as text, and at 16x they do harm.",
         "At 16x, half or more of the identifiers, amounts and table cells come back wrong.",
     ],
