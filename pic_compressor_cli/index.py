@@ -54,7 +54,7 @@ def run(options: IndexOptions) -> None:
         store.compress_missing(state.process_index, state.num_processes)
     state.wait_for_everyone()
     if state.is_main_process:
-        say(f"{options.store} holds {len(store):,} documents in {size(store.nbytes)}.")
+        say(f"{options.store} holds {len(store):,} document{'s' * (len(store) != 1)} in {size(store.nbytes)}.")
     state.destroy_process_group()
 
 

@@ -50,11 +50,15 @@ def quality(axes: Axes) -> None:
     for name, label in (("full_text", "Full text"), ("no_context", "No context")):
         axes.axhline(level := f1["controls"][name]["f1"]["mean"], color="#111827", linewidth=0.8, linestyle=":")
         axes.annotate(
-            label, (0.5, level), (0, -11 if name == "no_context" else 3), ("axes fraction", "data"), "offset points"
+            label,
+            (0.85 if name == "full_text" else 0.5, level),
+            (0, -11 if name == "no_context" else 3),
+            ("axes fraction", "data"),
+            "offset points",
         )
     logarithmic_x(axes, sorted(map(int, f1["kv"])), "{}x")
     axes.set(title=f"Answers to {f1['questions']} XQuAD questions", xlabel="Compression", ylabel="F1", ylim=(0, 65))
-    axes.legend(frameon=False, fontsize=8, loc="lower right", bbox_to_anchor=(1, 0.18))
+    axes.legend(frameon=False, fontsize=8, loc="center", bbox_to_anchor=(0.5, 0.56))
 
 
 def by_length(axes: Axes, key: str, scale: float = 1, only: tuple[str, ...] = (), **style: Any) -> None:
