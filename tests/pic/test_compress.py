@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel, attention
 from pic_compressor.blocks import BLOCK_CUTS, SPREADS, segment_edges, text_edges
+from pic_compressor.configuration_pic import CHECKPOINT_VERSION
 
 from . import reference, tiny
 
@@ -217,7 +218,7 @@ def test_embeddings_serve_a_larger_decoder(base, tmp_path, vocabulary, form):
         ({"decoder_model": "other/model"}, "need carrier='embeddings'"),
         ({"carrier": "embeddings", "form": "selected"}, "needs carrier='kv'"),
         ({"ratio": 0.5}, "ratio must be at least 1"),
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": CHECKPOINT_VERSION + 1}, "Upgrade"),
     ],
 )
 def test_bad_settings_are_named(settings, message):
