@@ -14,7 +14,8 @@ def run(options: CompressOptions) -> None:
     if options.output is None and (len(options.files) > 1 or options.files == ["-"]):
         raise ValueError("Name the memory file with --output.")
     output = Path(options.output or f"{options.files[0]}.memory")
-    check_replaceable(output, "memory", MEMORY_VERSION)
+    if output.suffix != ".memory":
+        check_replaceable(output, "memory", MEMORY_VERSION)
     inputs = read_inputs(options.files)
     memory = Memory.join(compress_inputs(load_model(options), inputs, options.ratio, options.slots))
     memory.save(output)

@@ -51,7 +51,7 @@ def read_source(name: str, reason: str) -> str:
 
 def check_replaceable(path: Path, kind: str, version: int) -> None:
     """An output replaces only a file of its own kind."""
-    if path.exists() and path.suffix != f".{kind}":
+    if path.exists():
         try:
             read_tensors(path, kind, version)
         except ValueError as error:

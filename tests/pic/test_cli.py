@@ -183,3 +183,9 @@ def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
         model = AutoModel.from_pretrained(f"runs/{stage}")
         assert model.record["stages"][-1]["steps"] == (1 if "prompt" in stage else 2)
         assert model.compress(TEXT).slots.isfinite().all()
+
+
+def test_export_leaves_a_users_file_alone_whatever_its_suffix(run):
+    Path("mine.prompt").write_text("Be brief.")
+    status, _, err = run("export a.txt Who? -o mine.prompt")
+    assert status == 1 and "is not a prompt" in err and Path("mine.prompt").read_text() == "Be brief."
