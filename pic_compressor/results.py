@@ -1,5 +1,6 @@
 """An evaluation's results as a Markdown table, for the terminal and for model cards."""
 
+from collections.abc import Mapping
 from typing import Any
 
 CONDITIONS = {
@@ -18,11 +19,15 @@ METRICS = {  # heading, decimals
 }
 
 
+def interval(score: Mapping[str, float], decimals: int = 1) -> str:
+    return "{mean:.{0}f} ({low:.{0}f} to {high:.{0}f})".format(decimals, **score)
+
+
 def table(result: dict[str, Any]) -> str:
     metrics = {metric: METRICS.get(metric, (metric, 1)) for metric in result["conditions"]["memory"]}
     rows = [["The decoder reads", *(heading for heading, _ in metrics.values())]]
     for name, scores in result["conditions"].items():
-        cells = ["{mean:.{0}f} ({low:.{0}f} to {high:.{0}f})".format(metrics[m][1], **scores[m]) for m in metrics]
+        cells = [interval(scores[metric], decimals) for metric, (_, decimals) in metrics.items()]
         rows.append([CONDITIONS.get(name, name), *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

@@ -51,7 +51,8 @@ class PicWritingModel(PicPreTrainedModel):
         written = iter(self.write(list(jobs.values()), direct))
         memories = (source if isinstance(source, Memory) else next(written) for source in sources)
         return [
-            shrink(memory, count, self._selector_for(memory)) for memory, count in zip(memories, slots, strict=True)
+            shrink(memory, count, self._selector_for(memory)) if count < len(memory) else memory
+            for memory, count in zip(memories, slots, strict=True)
         ]
 
     def _selector_for(self, memory: Memory) -> Selector | None:

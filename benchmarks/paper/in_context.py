@@ -9,6 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from pic_compressor import PicCompressorModel
+from pic_compressor.blocks import count_slots
 from pic_compressor.branches import Tree, greedy, read_trees
 from pic_compressor.data import Question, load_passages
 from pic_compressor.evaluation.report import Scores, summarize
@@ -38,7 +39,9 @@ def final_number(solution: str) -> float | None:
 def contexts(model: PicCompressorModel, solved: list[Question]) -> dict[str, list[Part]]:
     pairs = ((("user", problem.text), ("assistant", problem.answers[0])) for problem in solved)
     turns = model.layout.turns([{"role": role, "content": content} for pair in pairs for role, content in pair])
-    memories = model.compress_each([turns] * len(RATIOS), [-(-len(turns.ids) // ratio) for ratio in RATIOS])
+    memories = model.compress_each(
+        [turns] * len(RATIOS), [count_slots(len(turns.ids), ratio, None) for ratio in RATIOS]
+    )
     return {
         "full_text": [turns.ids],
         **{f"memory {ratio}": [memory] for ratio, memory in zip(RATIOS, memories, strict=True)},

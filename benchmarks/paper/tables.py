@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from pic_compressor.inspection import describe
+from pic_compressor.results import interval
 
 from ..pic import harness
-from ..pic.pages import interval, table
+from ..pic.pages import table
 from ..pic.speed_tables import spread
 from .settings import RATIOS
 
@@ -81,6 +82,7 @@ def cosines() -> str:
 
 
 def gsm8k() -> str:
+    conditions = harness.recorded("paper-gsm8k")["conditions"]
     rows = [
         [
             title,
@@ -90,7 +92,7 @@ def gsm8k() -> str:
             interval(own["gain"], 3),
         ]
         for name, title in READS.items()
-        for own in [harness.recorded("paper-gsm8k")["conditions"][name]]
+        for own in [conditions[name]]
     ]
     return table(["Demonstrations", "Solved, %", "Ends in `####`, %", "Solution's loss", "Below none's"], rows)
 

@@ -9,10 +9,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, rule, *rows))
 
 
-def interval(score: Mapping[str, float], decimals: int = 1) -> str:
-    return "{mean:.{0}f} ({low:.{0}f} to {high:.{0}f})".format(decimals, **score)
-
-
 def fill(page: str, tables: Mapping[str, str]) -> str:
     for name, text in tables.items():
         before, _, after = re.split(f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page, maxsplit=1)

@@ -3,9 +3,10 @@
 from typing import Any
 
 from pic_compressor import results
+from pic_compressor.results import interval
 
 from . import harness, strings
-from .pages import interval, table
+from .pages import table
 from .targets import ROWS
 
 METHODS = {
