@@ -24,13 +24,19 @@ def main() -> None:
     parser.add_argument("--data", help="a file or a Hub dataset id (default: SQuAD's, or GSM8K's, training set)")
     parser.add_argument("--test_data", help="(default: English XQuAD, or GSM8K's test set)")
     parser.add_argument("--problems", type=int, default=100, help="of GSM8K")
+    parser.add_argument(
+        "--reads", nargs="+", choices=in_context.READS, default=in_context.READS, help="of GSM8K's demonstrations"
+    )
     parser.add_argument("--small_decoder", type=Path, default=Path("runs/small-decoder"), help="where it is kept")
     parser.add_argument("--results", type=Path, default=harness.RESULTS, help="the folder of results files")
     options = parser.parse_args()
     if options.claim == "gsm8k":
         model = AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT)
-        result = in_context.measure(model, options.data or GSM8K, options.test_data or GSM8K, options.problems)
-        return harness.save(harness.results_file("paper-gsm8k", options.results), result)
+        file, train, test = harness.results_file("paper-gsm8k", options.results), options.data, options.test_data
+        result = in_context.measure(model, train or GSM8K, test or GSM8K, options.problems, options.reads)
+        if (held := harness.load(file)).get("problems") == options.problems:
+            result["conditions"] = held["conditions"] | result["conditions"]
+        return harness.save(file, result)
     for name in options.settings:
         sources = options.data or "rajpurkar/squad", options.test_data or harness.XQUAD
         setting = Plain(options.small_decoder) if name == "plain" else Shipped(*sources)

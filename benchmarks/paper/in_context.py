@@ -3,6 +3,7 @@
 import random
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ SHOTS = 4
 GROUP = 20  # problems that share one draw of demonstrations
 MAX_NEW_TOKENS = 192
 RATIOS = (4, 16)
+READS = ("full_text", *(f"memory {ratio}" for ratio in RATIOS), "truncation")  # each beside no demonstrations
 CALCULATOR_NOTE = re.compile(r"<<.*?>>")
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
@@ -51,7 +53,9 @@ def contexts(model: PicCompressorModel, solved: list[Question]) -> dict[str, lis
 
 
 @torch.no_grad()
-def measure(model: PicCompressorModel, train: str, test: str, count: int) -> dict[str, Any]:
+def measure(
+    model: PicCompressorModel, train: str, test: str, count: int, reads: Sequence[str] = READS
+) -> dict[str, Any]:
     rng, layout = random.Random(0), model.layout
     problems, solved = rng.sample(load_problems(test, "test"), count), load_problems(train, "train")
     scores: dict[str, Scores] = defaultdict(lambda: defaultdict(list))
@@ -60,8 +64,9 @@ def measure(model: PicCompressorModel, train: str, test: str, count: int) -> dic
         prompts = [layout.ids(problem.text) + layout.turn_end for problem in group]
         solutions = [[*layout.ids(problem.answers[0]), model.tokenizer.eos_token_id] for problem in group]
         whole = Tree([], [prompt + solution[:-1] for prompt, solution in zip(prompts, solutions, strict=True)])
-        for name, parts in contexts(model, rng.sample(solved, SHOTS)).items():
-            past = model.reader.read([[layout.sink, *parts]])
+        parts = contexts(model, rng.sample(solved, SHOTS))
+        for name in (*reads, "no_context"):
+            past = model.reader.read([[layout.sink, *parts[name]]])
             replies = greedy(model.reader, model.embed, past, [Tree([], prompts)], model.stop_ids, MAX_NEW_TOKENS)
             hidden, _, tips = read_trees(model.reader, model.embed, past, [whole])
             for problem, reply, solution, tip in zip(group, map(layout.text, replies), solutions, tips, strict=True):

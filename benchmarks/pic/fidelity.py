@@ -25,6 +25,7 @@ from . import harness, strings
 Reads = dict[str, Callable[[list[str]], Any]]  # texts -> what the decoder reads of each
 
 PARTS = ("replies", "language", "strings")
+READS = ("no_context", "kv 4", "kv 16", "embeddings 4", "truncation")  # each beside the full text
 REPLY_TOKENS = 40
 REPLY_DOCUMENTS = 4  # in a batch
 SEGMENTS = 32
@@ -116,6 +117,7 @@ def main() -> None:
     parser = harness.options(__doc__, "fidelity", harness.XQUAD)
     parser.add_argument("--texts", help="articles that were not trained on, for the part named language")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="the others keep their results")
+    parser.add_argument("--reads", nargs="+", choices=READS, default=READS, help="the others keep their results")
     options = parser.parse_args()
     if "language" in options.parts and not options.texts:
         parser.error("Give --texts, or leave language out of --parts.")
@@ -127,14 +129,16 @@ def main() -> None:
         "embeddings 4": partial(shallow.compress, ratio=4),
         "truncation": lambda texts: [truncate(model, text, 4) for text in texts],
     }
+    reads = {name: reads[name] for name in ("full_text", *options.reads)}
     parts: dict[str, Any] = {
         "replies": partial(replies, source=options.data),
         "language": partial(language, source=options.texts),
         "strings": exact_strings,
     }
     for name in options.parts:
-        result = {"dtype": str(model.dtype).removeprefix("torch."), **parts[name](model, reads)}
-        harness.save(options.json, harness.load(options.json) | {name: result})
+        result, held = parts[name](model, reads), harness.load(options.json)
+        result["conditions"] = held.get(name, {}).get("conditions", {}) | result["conditions"]
+        harness.save(options.json, held | {name: {"dtype": str(model.dtype).removeprefix("torch."), **result}})
 
 
 if __name__ == "__main__":
