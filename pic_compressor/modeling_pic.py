@@ -60,7 +60,7 @@ class PicCompressorModel(PicWritingModel):
             raise ValueError("Each context needs a list of at least one question.")
         trees = [self.question_tree(asked, instruction) for asked in questions]
         rows = [[self.layout.sink, *self.context_parts(context)] for context in contexts]
-        self._check_trees(rows, trees, max_new_tokens)
+        self.check_trees(rows, trees, max_new_tokens)
         sizes = [sum(map(len, [*row, *tree.branches])) for row, tree in zip(rows, trees, strict=True)]
         answers: list[list[int]] = []
         for group in batches(sizes, ASK_BATCH_POSITIONS):
@@ -88,7 +88,7 @@ class PicCompressorModel(PicWritingModel):
                 merged.append(item)
         return self.layout.parts(merged)
 
-    def _check_trees(self, rows: Sequence[Sequence[Part]], trees: Sequence[Tree], new_tokens: int) -> None:
+    def check_trees(self, rows: Sequence[Sequence[Part]], trees: Sequence[Tree], new_tokens: int) -> None:
         self.check_memories(rows)
         for (sink, *context), tree in zip(rows, trees, strict=True):
             check_window(self.window, context, len(sink) + len(tree.stem) + max(map(len, tree.branches)) + new_tokens)
@@ -177,7 +177,7 @@ class PicCompressorModel(PicWritingModel):
             trees.append(Tree(ids[numbers == TRUNK].tolist(), [ids[member][:-1].tolist() for member in members]))
             wanted += [row_labels[member][1:] for member in members]
         rows = [[self.layout.sink, *self.context_parts(context)] for context in contexts]
-        self._check_trees(rows, trees, 0)
+        self.check_trees(rows, trees, 0)
         hidden, _, tips = read_trees(self.reader, self.embed, self.reader.read(rows), trees)
         index, targets = torch.cat([torch.arange(tip.states.start, tip.states.stop) for tip in tips]), torch.cat(wanted)
         return hidden[index[targets != IGNORE]], targets[targets != IGNORE].to(self.device)

@@ -188,7 +188,11 @@ class TrainOptions(DataOptions):
     prompt_from: str | None = option("take the task prompt of this checkpoint")
     text_data: tuple[str, ...] = option("texts on which to distil beside the objective, to keep general behaviour", ())
     chat_data: tuple[str, ...] = option("the same for conversations, in a column named messages", ())
-    extra_share: float = option("examples from each of those two's sources, as a share of the objective's", 0.06)
+    replies: int = option(
+        "requests about each of those texts, on whose replies by the decoder to distil too; qa adds its questions", 0
+    )
+    extra_share: float = option("examples from each of those sources, as a share of the objective's", 0.06)
+    extra_group_sizes: tuple[int, ...] = option("each of those examples joins one of these numbers of segments", (1,))
     rarity_data: tuple[str, ...] = option("more text on which to count how rare each token is", ())
     eval_size: int = option("held-out questions, or six times the held-out segments; 0 skips the evaluation", 300)
     half_weights: bool = option("store the trained weights in 16 bits", False)

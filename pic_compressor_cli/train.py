@@ -1,9 +1,8 @@
 """`pic-compressor train`"""
 
-import math
 import os
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,13 @@ import torch
 from transformers import HfArgumentParser, TrainingArguments, set_seed
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
-from pic_compressor.data import (
-    hold_out_conversations,
-    hold_out_passages,
-    hold_out_texts,
-    load_conversations,
-    load_texts,
-)
+from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
 from pic_compressor.results import table
 from pic_compressor.training.trainer import last_whole_checkpoint
 
 from . import sources
+from .extras import Extras, count_sources
 from .inputs import load_checkpoint
 from .options import TrainOptions
 
@@ -70,11 +64,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     data, held_out = hold_out_passages(data) if is_qa else hold_out_texts(data)
     wider_text = [text for source in options.rarity_data for text in load_texts(source)]
 
-    extras: list[Any] = [(training.distillation_examples, load_texts(source)) for source in options.text_data]
-    extras += [
-        (training.dialogue_examples, hold_out_conversations(load_conversations(source))[0])
-        for source in options.chat_data
-    ]
+    extras = Extras.load(options)
 
     set_seed(args.seed)
     model = build_model(options, args, checkpoint)
@@ -101,9 +91,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         return save(model, options, args)
     if not (examples := EXAMPLES[options.objective](model, data, mix)):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
-    count, singles = math.ceil(options.extra_share * len(examples)), replace(mix, group_sizes=(1,))
-    for make, items in extras:
-        examples += training.sample_examples(make, model, items, singles, count)
+    examples = extras.mix_into(examples, model, data, mix, examples_needed(args))
 
     trainer = training.PicTrainer(model, args, description(options), train_dataset=examples)
     announce(model, trainer, len(examples))
@@ -140,6 +128,11 @@ def training_arguments(options: TrainOptions, flags: list[str]) -> TrainingArgum
     if unknown:
         raise ValueError(f"Unknown options: {' '.join(unknown)}")
     return args
+
+
+def examples_needed(args: TrainingArguments) -> int | None:
+    each_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return args.max_steps * each_step if args.max_steps > 0 else None
 
 
 def resume_point(options: TrainOptions, args: TrainingArguments) -> str | None:
@@ -183,12 +176,13 @@ def announce(model: PicCompressorModel, trainer: training.PicTrainer, examples: 
 def description(options: TrainOptions) -> dict[str, Any]:
     """What the card says of the run. It names no local path."""
     hub_id = None if os.path.exists(sources.source(options)) else options.data
-    extra_share = options.extra_share * len([*options.text_data, *options.chat_data])
+    extra_share = options.extra_share * count_sources(options)
     return {
         "data": options.data_name or hub_id,
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
+        **({"replies": options.replies} if options.replies else {}),
         **({"distilled_share": round(extra_share, 3)} if extra_share else {}),
     }
 

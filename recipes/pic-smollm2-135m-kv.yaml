@@ -1,4 +1,4 @@
-# The default checkpoint. Train the two prompt recipes first, or pass --prompt_from embeddings for the shipped prompt.
+# The default checkpoint, first stage. Train the two prompt recipes first, or pass --prompt_from embeddings for the shipped prompt.
 # It also takes local data, as --text_data, --chat_data and --rarity_data: docs/pic-training.md lists it.
 base: HuggingFaceTB/SmolLM2-135M-Instruct
 base_revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac

@@ -10,6 +10,7 @@ from .examples import (
     sample_examples,
 )
 from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
+from .replies import add_replies, question_examples
 from .salience import fit_salience
 from .trainer import PicTrainer
 
@@ -17,6 +18,7 @@ __all__ = [
     "Mix",
     "PicCollator",
     "PicTrainer",
+    "add_replies",
     "copy_prompt",
     "dialogue_examples",
     "distillation_examples",
@@ -25,6 +27,7 @@ __all__ = [
     "fit_salience",
     "pretraining_examples",
     "qa_examples",
+    "question_examples",
     "sample_examples",
     "train_prompt",
 ]

@@ -27,19 +27,24 @@ CONTINUATION_TOKENS = 48
 QUOTES = 3
 QUOTE_TOKENS = 24
 MIN_TOKENS = 8
-REPLY_TOKENS = 96
+TURN_TOKENS = 96
+MIN_CANDIDATES = 1000  # made before a few examples are sampled, so that those span many texts
 
 
 def example(
     context: Sequence[str | Tokens], ratio: float, stem: list[int], branches: list[Branch], distill: bool = False
 ) -> Example:
-    ids, numbers, labels = list(stem), [TRUNK] * len(stem), [IGNORE] * len(stem)
-    for number, (given, scored) in enumerate(branches, start=1):
+    row = {"input_ids": stem, "branch_ids": [TRUNK] * len(stem), "labels": [IGNORE] * len(stem)}
+    return with_branches({"context": context, "ratio": float(ratio), "distill": distill, **row}, branches)
+
+
+def with_branches(row: Example, branches: list[Branch]) -> Example:
+    ids, numbers, labels = (list(row[name]) for name in ("input_ids", "branch_ids", "labels"))
+    for number, (given, scored) in enumerate(branches, start=max(numbers, default=TRUNK) + 1):
         ids += given + scored
         numbers += [number] * (len(given) + len(scored))
         labels += [IGNORE] * len(given) + scored
-    row = {"input_ids": ids, "branch_ids": numbers, "labels": labels}
-    return {"context": context, "ratio": float(ratio), "distill": distill, **row}
+    return {**row, "input_ids": ids, "branch_ids": numbers, "labels": labels}
 
 
 def context_characters(row: Example) -> int:
@@ -150,7 +155,7 @@ def dialogue_examples(model: PicCompressorModel, conversations: Sequence[Convers
     for messages in conversations:
         if starts := [at for at, message in enumerate(messages[:-1]) if at and message["role"] == "user"]:
             at = rng.choice(starts[len(starts) // 3 : len(starts) * 2 // 3 + 1])
-            earlier, later = model.layout.turns(messages[:at]), model.layout.turns(messages[at:]).ids[:REPLY_TOKENS]
+            earlier, later = model.layout.turns(messages[:at]), model.layout.turns(messages[at:]).ids[:TURN_TOKENS]
             context = earlier if model.source_layout.identity == model.layout.identity else earlier.text
             examples.append(example([context], rng.choice(mix.ratios), [], [(later[:1], later[1:])], distill=True))
     return examples
@@ -167,7 +172,7 @@ def sample_examples(
     rng = random.Random(mix.seed)
     examples: list[Example] = []
     for item in rng.sample(items, len(items)):
-        if len(examples) >= 2 * count:
+        if len(examples) >= max(2 * count, MIN_CANDIDATES):
             break
         examples += make(model, [item], replace(mix, seed=rng.getrandbits(32)))
     return rng.sample(examples, min(count, len(examples)))

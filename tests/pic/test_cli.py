@@ -136,6 +136,13 @@ def test_train_mixes_in_texts_and_conversations(run, base):
     assert status == 0 and "20 examples" in err
 
 
+def test_train_writes_replies_only_for_the_examples_that_it_will_reach(run, base):
+    flags = "--objective qa --prompt_steps 0 --max_steps 2 --eval_size 0 --extra_share 0.5 --replies 1"
+    status, _, err = run(f"train --data qa.jsonl --text_data book.txt {flags} --base", base)
+    assert status == 0 and "4 examples, 2 steps" in err
+    assert AutoModel.from_pretrained("runs/pic").record["stages"][-1]["replies"] == 1
+
+
 def test_train_from_text_announces_evaluates_and_writes_a_card(run, base):
     status, out, err = run("train --data book.txt --segment_size 24 --max_steps 2 --eval_size 18 --base", base)
     assert status == 0
@@ -154,6 +161,8 @@ def test_train_from_text_announces_evaluates_and_writes_a_card(run, base):
         ("--data book.txt --ratios 0.5", "at least 1"),
         ("--data book.txt --learning_rat 1", "Unknown options: --learning_rat"),
         ("--data book.txt --salience learned", "needs --objective qa"),
+        ("--data book.txt --replies 1", "needs something to reply to"),
+        ("--data book.txt --extra_share -1", "at least 0"),
         ("--data book.txt --objective qa", "no column 'question'"),
     ],
 )
@@ -167,7 +176,7 @@ def test_train_checks_before_it_starts(run, base, flags, message):
     [
         ["pic-qwen2.5-0.5b-1-pretrain", "pic-qwen2.5-0.5b-2-squad"],
         ["pic-qwen2.5-7b-24gb"],
-        [f"pic-smollm2-135m-{name}" for name in ("prompt-1", "prompt-2", "kv", "embeddings")],
+        [f"pic-smollm2-135m-{name}" for name in ("prompt-1", "prompt-2", "kv", "kv-distill", "embeddings")],
         ["pic-smollm2-360m-distill"],
     ],
 )
