@@ -40,7 +40,8 @@ def _load(options: Namespace) -> tuple[BrillmCsForCausalLM, PreTrainedTokenizerB
 
 
 def _print_results(results: dict[str, Any]) -> None:
-    print(f"Perplexity on {results['tokens']:,} tokens in {results['documents']:,} documents")
+    documents = f"{results['documents']:,} document" + "s" * (results["documents"] != 1)
+    print(f"Perplexity on {results['tokens']:,} tokens in {documents}")
     if results["longest_context"]:
         print(f"(BriLLM-CS read them in pieces of {results['longest_context']:,} tokens, its memory's limit)")
     for name, value in results["perplexity"].items():

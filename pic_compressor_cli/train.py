@@ -177,13 +177,13 @@ def description(options: TrainOptions) -> dict[str, Any]:
     """What the card says of the run. It names no local path."""
     hub_id = None if os.path.exists(sources.source(options)) else options.data
     extra_share = options.extra_share * count_sources(options)
+    extras = {"extra_group_sizes": options.extra_group_sizes, "replies": options.replies}
     return {
         "data": options.data_name or hub_id,
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
-        **({"replies": options.replies} if options.replies else {}),
-        **({"distilled_share": round(extra_share, 3)} if extra_share else {}),
+        **({"distilled_share": round(extra_share, 3), **extras} if extra_share else {}),
     }
 
 
