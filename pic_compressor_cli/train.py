@@ -183,7 +183,7 @@ def description(options: TrainOptions) -> dict[str, Any]:
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
-        **({"distilled_share": round(extra_share, 3), **extras} if extra_share else {}),
+        **({"distilled_per_example": round(extra_share, 3), **extras} if extra_share else {}),
     }
 
 

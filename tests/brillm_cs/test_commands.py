@@ -45,6 +45,8 @@ def test_the_recorded_results_are_those_of_the_weights_as_stored(corpus, tmp_pat
     main(["evaluate", str(unseen), f"--model={folder}", f"--train_data={corpus}", "--json"])
     assert json.loads(capsys.readouterr().out)["perplexity"] == recorded(folder)["results"]["perplexity"]
     assert FIVE_GRAMS_AND_COUNTS in recorded(folder)["results"]["perplexity"]
+    main(["evaluate", str(unseen), f"--model={folder}"])
+    assert "in 1 document\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/brillm-cs*.yaml")), ids=lambda path: path.stem)
