@@ -5,14 +5,14 @@ from pathlib import Path
 from transformers import AutoConfig, AutoModel
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from .chat import Chat
-from .configuration_pic import PicCompressorConfig
-from .memory import Memory
-from .modeling_pic import PicCompressorModel
-from .pipeline_pic import TASK, PicQuestionAnsweringPipeline
-from .serving import prompt_embeds
+from .integrations.vllm import prompt_embeds
+from .model.configuration_pic import PicCompressorConfig
+from .model.memory import Memory
+from .model.modeling_pic import PicCompressorModel
+from .model.pipeline_pic import TASK, PicQuestionAnsweringPipeline
 from .store import MemoryStore
-from .summaries import summarize
+from .tasks.chat import Chat
+from .tasks.summaries import summarize
 
 DEFAULT_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-kv")
 EMBEDDINGS_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-embeddings")

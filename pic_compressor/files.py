@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from charset_normalizer import from_bytes
 
-from .layout import Layout
+from .model.layout import Layout
 
 MAX_FILE_BYTES = 50_000_000
 MAX_DOCUMENT_BYTES = 200_000_000  # of PDF and Word, which hold pictures too

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 
 from pic_compressor import Memory, MemoryStore, PicCompressorModel
-from pic_compressor.blocks import count_slots
+from pic_compressor.model.segments import count_slots
+from pic_compressor.model.window import check_sizes
 from pic_compressor.store import Answer
 from pic_compressor.store.folders import is_store, sync
-from pic_compressor.window import check_sizes
 
 from .inputs import compress_inputs, load_model, read_inputs, say
 from .options import AskOptions

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from pic_compressor import Memory
-from pic_compressor.memory import MEMORY_VERSION
+from pic_compressor.model.memory import MEMORY_VERSION
 
 from .inputs import check_replaceable, compress_inputs, load_model, read_inputs
 from .options import CompressOptions

@@ -10,7 +10,7 @@ from pic_compressor.evaluation import (
     join_passages,
     sample_passages,
 )
-from pic_compressor.results import table
+from pic_compressor.model.results import table
 
 from . import sources
 from .inputs import load_model

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pic_compressor import prompt_embeds
-from pic_compressor.tensor_file import write_tensors
+from pic_compressor.model.tensor_file import write_tensors
 
 from .inputs import check_replaceable, compress_inputs, load_model, read_inputs, say
 from .options import ExportOptions

@@ -10,8 +10,8 @@ import torch
 import pic_compressor
 from pic_compressor import Memory, PicCompressorModel
 from pic_compressor.files import CONVERTERS, decode, read_document
-from pic_compressor.layout import Layout
-from pic_compressor.tensor_file import read_tensors
+from pic_compressor.model.layout import Layout
+from pic_compressor.model.tensor_file import read_tensors
 
 from .options import ModelOptions
 

@@ -1,6 +1,6 @@
 """`pic-compressor inspect`"""
 
-from pic_compressor.inspection import describe, draw, inspect, statistics
+from pic_compressor.tasks.inspection import describe, draw, inspect, statistics
 
 from .inputs import load_model, read_source, say
 from .options import InspectOptions

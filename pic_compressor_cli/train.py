@@ -12,7 +12,7 @@ from transformers import HfArgumentParser, TrainingArguments, set_seed
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
 from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
-from pic_compressor.results import table
+from pic_compressor.model.results import table
 from pic_compressor.training.trainer import last_whole_checkpoint
 
 from . import sources

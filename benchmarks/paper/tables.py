@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from pic_compressor.inspection import describe
-from pic_compressor.results import interval
+from pic_compressor.model.results import interval
+from pic_compressor.tasks.inspection import describe
 
 from ..pic import harness
 from ..pic.pages import table

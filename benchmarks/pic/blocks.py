@@ -7,9 +7,10 @@ from unittest.mock import patch
 
 from transformers import AutoModel
 
-from pic_compressor import PicCompressorModel, blocks
+from pic_compressor import PicCompressorModel
 from pic_compressor.data import Passage, hold_out_passages, load_passages
 from pic_compressor.evaluation import join_passages, sample_passages
+from pic_compressor.model import segments
 
 from . import harness
 
@@ -17,7 +18,7 @@ NEVER = re.compile("(?!)")
 
 
 def fixed_edges() -> AbstractContextManager:
-    return patch.multiple(blocks, PARAGRAPH_END=NEVER, SENTENCE_END=NEVER)
+    return patch.multiple(segments, PARAGRAPH_END=NEVER, SENTENCE_END=NEVER)
 
 
 def crossing(model: PicCompressorModel, passages: list[Passage], count: int) -> list[Passage]:

@@ -13,11 +13,11 @@ import torch
 from transformers import AutoModel
 
 from pic_compressor import Chat, PicCompressorModel
-from pic_compressor.branches import Tree, greedy, read_trees
 from pic_compressor.data import Conversation, hold_out_conversations, load_conversations
 from pic_compressor.evaluation.report import summarize
-from pic_compressor.losses import token_losses
-from pic_compressor.reader import Part, Past
+from pic_compressor.model.branches import Tree, greedy, read_trees
+from pic_compressor.model.losses import token_losses
+from pic_compressor.model.reader import Part, Past
 
 from . import harness
 from .meters import cache_bytes, seconds

@@ -9,7 +9,7 @@ from transformers import AutoModel
 import pic_compressor
 from pic_compressor.data import load_passages
 from pic_compressor.evaluation import default_cache, evaluate_answers, join_passages, sample_passages
-from pic_compressor.results import table
+from pic_compressor.model.results import table
 
 from .llmlingua import LlmLingua
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pic_compressor import results
-from pic_compressor.results import interval
+from pic_compressor.model.results import interval
 
 from . import harness, strings
 from .pages import table

@@ -13,9 +13,9 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 
 from ..data import Passage
-from ..memory import Memory
-from ..modeling_pic import Context, PicCompressorModel
-from ..results import CONDITIONS
+from ..model.memory import Memory
+from ..model.modeling_pic import Context, PicCompressorModel
+from ..model.results import CONDITIONS
 from .conditions import conditions, describe_setting
 from .metric import AnswerMatch
 from .report import Scores, summarize

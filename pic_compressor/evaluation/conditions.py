@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tqdm.auto import tqdm
 
-from ..modeling_pic import Context, PicCompressorModel
+from ..model.modeling_pic import Context, PicCompressorModel
 
 CHUNK_DOCUMENTS = 16
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..losses import token_losses
-from ..modeling_pic import IGNORE, PicCompressorModel
-from ..results import CONDITIONS
+from ..model.losses import token_losses
+from ..model.modeling_pic import IGNORE, PicCompressorModel
+from ..model.results import CONDITIONS
 from ..training.examples import Mix, PicCollator, distillation_examples
 from .conditions import conditions, describe_setting
 from .report import Scores, summarize

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from ..memory import Memory
+from ..model.memory import Memory
 
 LEVELS = 127
 

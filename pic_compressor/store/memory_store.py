@@ -8,10 +8,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..blocks import check_ratio, count_slots, text_edges
-from ..fingerprint import same_decoder
-from ..memory import Memory
-from ..modeling_pic import PicCompressorModel
+from ..model.fingerprint import same_decoder
+from ..model.memory import Memory
+from ..model.modeling_pic import PicCompressorModel
+from ..model.segments import check_ratio, count_slots, text_edges
 from .database import Database, read_settings, write_settings
 from .documents import Segment, rank, read_segments, read_text, segments_of, write_document
 from .shelf import Shelf, evict

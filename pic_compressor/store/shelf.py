@@ -9,8 +9,8 @@ from itertools import accumulate
 
 from tqdm.auto import tqdm
 
-from ..memory import Memory
-from ..modeling_pic import PicCompressorModel
+from ..model.memory import Memory
+from ..model.modeling_pic import PicCompressorModel
 from .codec import decode, encode
 from .database import WAIT_SECONDS, Database, read_settings, used_bytes
 from .documents import Segment, read_segments

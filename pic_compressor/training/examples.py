@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..blocks import Tokens, segment_edges
 from ..data import Conversation, Passage
-from ..layout import MAX_CHARACTERS
-from ..modeling_pic import IGNORE, PicCompressorModel
-from ..reader import PADDING, TRUNK
+from ..model.layout import MAX_CHARACTERS
+from ..model.modeling_pic import IGNORE, PicCompressorModel
+from ..model.reader import PADDING, TRUNK
+from ..model.segments import Tokens, segment_edges
 
 Example = dict[str, Any]
 Branch = tuple[list[int], list[int]]  # tokens that are given, then tokens that are scored

@@ -15,9 +15,9 @@ from tqdm.auto import tqdm
 from transformers import Trainer, TrainingArguments
 
 from ..data import Passage
-from ..layout import ANSWER_LEAD
-from ..modeling_pic import PicCompressorModel
-from ..salience import count_rarity
+from ..model.layout import ANSWER_LEAD
+from ..model.modeling_pic import PicCompressorModel
+from ..model.salience import count_rarity
 from .examples import AS_TEXT, Mix, context_characters, qa_examples
 from .trainer import RATE_FACTORS, PicTrainer, last_whole_checkpoint
 

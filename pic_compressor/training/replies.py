@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from tqdm.auto import tqdm
 
-from ..branches import Tree, greedy
 from ..data import Passage
-from ..modeling_pic import PicCompressorModel
-from ..summaries import INSTRUCTION
-from ..writing import batches
+from ..model.branches import Tree, greedy
+from ..model.modeling_pic import PicCompressorModel
+from ..model.writing import batches
+from ..tasks.summaries import INSTRUCTION
 from .examples import Example, Mix, context_characters, example, with_branches
 
 REQUESTS = (

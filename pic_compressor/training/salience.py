@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional as F
 from tqdm.auto import tqdm
 
-from ..blocks import Segment, Tokens
 from ..data import Passage, Question
-from ..modeling_pic import PicCompressorModel
-from ..scorer import BATCH_SEGMENTS
+from ..model.modeling_pic import PicCompressorModel
+from ..model.scorer import BATCH_SEGMENTS
+from ..model.segments import Segment, Tokens
 
 RATE = 4e-3
 WEIGHT_DECAY = 0.05

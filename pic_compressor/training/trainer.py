@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from ..inspection import pair_cosines, statistics
+from ..tasks.inspection import pair_cosines, statistics
 from .examples import PicCollator, context_characters
 
 # Multiples of `learning_rate`, by the end of a parameter's name. LoRA has 1.

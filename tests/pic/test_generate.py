@@ -6,8 +6,9 @@ import torch
 from torch.testing import assert_close
 from transformers import GenerationConfig, TextIteratorStreamer
 
-from pic_compressor import cells, prompt_embeds
-from pic_compressor.few_tokens import project, weigh
+from pic_compressor import prompt_embeds
+from pic_compressor.model import cells
+from pic_compressor.model.few_tokens import project, weigh
 
 from . import reference, tiny
 

@@ -5,7 +5,7 @@ import torch
 from matplotlib.image import imread
 
 from pic_compressor import training
-from pic_compressor.inspection import draw, inspect, pair_cosines, statistics
+from pic_compressor.tasks.inspection import draw, inspect, pair_cosines, statistics
 from pic_compressor_cli.__main__ import main
 
 from . import reference, tiny

@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModel
 
 from pic_compressor import training
-from pic_compressor.blocks import Tokens
 from pic_compressor.data import Passage, Question
-from pic_compressor.salience import word_means
+from pic_compressor.model.salience import word_means
+from pic_compressor.model.segments import Tokens
 from pic_compressor.training.salience import answer_targets
 
 from . import tiny

@@ -1,7 +1,7 @@
 import pytest
 
 from pic_compressor import summarize
-from pic_compressor.summaries import INSTRUCTION, tidy
+from pic_compressor.tasks.summaries import INSTRUCTION, tidy
 
 from . import tiny
 

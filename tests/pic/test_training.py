@@ -8,9 +8,10 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from transformers import AutoModel, Trainer, TrainingArguments
 
-from pic_compressor import losses, training
+from pic_compressor import training
 from pic_compressor.data import Passage, Question
-from pic_compressor.selection import log_gates
+from pic_compressor.model import losses
+from pic_compressor.model.selection import log_gates
 from pic_compressor.training import Mix, PicCollator, PicTrainer
 
 from . import reference, tiny

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import Tokens
+from .segments import Tokens
 
 CAPITAL_BONUS = 2.0
 DIGIT_BONUS = 5.0

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from tqdm.auto import tqdm
 
-from .blocks import SENTENCE_END, text_edges
-from .modeling_pic import PicCompressorModel
+from ..model.modeling_pic import PicCompressorModel
+from ..model.segments import SENTENCE_END, text_edges
 
 INSTRUCTION = "Summarize the text above in two or three sentences."
 SECTION_TOKENS = 1024

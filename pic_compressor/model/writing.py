@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .blocks import BLOCK_CUTS, Segment, Tokens, block_spans, count_slots, cut
 from .carriers import SegmentBatch
 from .fingerprint import same_decoder
 from .hierarchy import MAX_DIRECT_RATIO, shrink
 from .memory import Memory, Routes
 from .pretrained import PicPreTrainedModel
 from .salience import token_salience, word_means
+from .segments import BLOCK_CUTS, Segment, Tokens, block_spans, count_slots, cut
 from .selection import Selector, candidate_slots
 
 CPU_BATCH_TOKENS = 1024

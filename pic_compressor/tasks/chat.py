@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from transformers import StoppingCriteriaList, TextIteratorStreamer
 
-from .blocks import check_ratio, count_slots
-from .fingerprint import same_decoder
-from .memory import Memory
-from .modeling_pic import PicCompressorModel
-from .store import MemoryStore
-from .store.folders import is_store
-from .tensor_file import read_tensors, write_tensors
+from ..model.fingerprint import same_decoder
+from ..model.memory import Memory
+from ..model.modeling_pic import PicCompressorModel
+from ..model.segments import check_ratio, count_slots
+from ..model.tensor_file import read_tensors, write_tensors
+from ..store import MemoryStore
+from ..store.folders import is_store
 
 CHAT_VERSION = 1
 DEFAULT_BUDGET = 2048

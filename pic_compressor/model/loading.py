@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file, extract_commit_hash
 
-from .backbone import check_architecture, check_placement
+from .decoder import check_architecture, check_placement
 
 # What a checkpoint's `from_pretrained` passes on. Its `revision` and `subfolder` are its own.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")

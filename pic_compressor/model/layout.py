@@ -9,9 +9,9 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from .blocks import Tokens
 from .memory import Memory
 from .reader import Part
+from .segments import Tokens
 
 MAX_CHARACTERS = 5_000_000
 INSTRUCTION = "\nAnswer with a few words from the text."

@@ -69,7 +69,9 @@ class PicCompressorConfig(PreTrainedConfig):
         if not self.blocks:
             self.blocks = "equal" if self.form == "plain" else "salient"
         self.lora_targets = list(self.lora_targets)
-        if __package__ == "pic_compressor":  # the installed pipeline serves, so none need be trusted from a repository
+        if (
+            __package__ == "pic_compressor.model"
+        ):  # the installed pipeline serves, so none need be trusted from a repository
             kwargs.pop("custom_pipelines", None)
         super().__post_init__(**kwargs)
         self.check()

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .memory import Memory
-from .modeling_pic import Context, PicCompressorModel
-from .window import check_window
+from ..model.memory import Memory
+from ..model.modeling_pic import Context, PicCompressorModel
+from ..model.window import check_window
 
 
 @torch.no_grad()

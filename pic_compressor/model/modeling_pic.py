@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import BatchFeature
 from transformers.modeling_outputs import CausalLMOutput
 
-from .blocks import Tokens, count_slots
 from .branches import Tree, greedy, read_trees
 from .generation import generate, length_options, setting, to_inputs, to_rows
 from .layout import INSTRUCTION, QUESTION_LEAD
 from .losses import token_losses
 from .memory import Memory
 from .reader import TRUNK, Part
+from .segments import Tokens, count_slots
 from .window import check_window
 from .writing import PicWritingModel, batches
 

@@ -6,9 +6,9 @@ from transformers import PreTrainedModel
 
 from .adapters import add_adapters
 from .attention import Pass, SegmentPass
-from .backbone import hide_weights, share_layers
 from .carriers import Converter, KvWriter, SegmentBatch
 from .configuration_pic import PicCompressorConfig
+from .decoder import hide_weights, share_layers
 from .memory import Routes
 from .reader import Reader
 from .rotation import Rotation

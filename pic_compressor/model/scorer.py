@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .attention import Packing
-from .blocks import Segment
 from .carriers import unit_rms
+from .segments import Segment
 
 FEATURES = 3
 WIDTH = 64

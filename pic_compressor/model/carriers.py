@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .attention import Packing
-from .blocks import Segment
+from .segments import Segment
 
 CORRECTION_SCALE = 0.3
 RMS_EPSILON = 1e-6

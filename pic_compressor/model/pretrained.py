@@ -21,6 +21,7 @@ from .card import RECORD_NAME, TEMPLATE_NAME
 from .compressor import Compressor, depth
 from .configuration_pic import PicCompressorConfig
 from .fingerprint import fingerprint, same_decoder, weights_state
+from .hub import PublishingMixin
 from .layout import ANSWER_LEAD, INSTRUCTION, Layout
 from .loading import (
     HUB_OPTIONS,
@@ -32,7 +33,6 @@ from .loading import (
     pin_revision,
     public_name,
 )
-from .publishing import PublishingMixin
 from .reader import Reader
 from .rotation import rotary_frequencies
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .branches import Tree, greedy
-from .carriers import SegmentBatch
-from .memory import Memory
-from .modeling_pic import PicCompressorModel
+from ..model.branches import Tree, greedy
+from ..model.carriers import SegmentBatch
+from ..model.memory import Memory
+from ..model.modeling_pic import PicCompressorModel
 
 MAX_TOKENS = 2048  # the pictures have a column for each
 CUE_TOKENS = 4

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .attention import Packing, Pass
-from .backbone import share_layers
 from .cells import Cells
+from .decoder import share_layers
 from .few_tokens import split
 from .fingerprint import weights_state
 from .memory import Memory

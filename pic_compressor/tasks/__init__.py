@@ -1,0 +1,1 @@
+"""What is built on the model: chat, summaries and inspection."""
