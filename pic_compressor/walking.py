@@ -70,7 +70,7 @@ def walk(folder: Path) -> Listing:
         real = root / current.relative_to(folder)
         try:
             rules = rules + _rules(real)
-            entries = [(Path(entry), entry.is_dir(), entry.is_symlink()) for entry in os.scandir(current)]
+            entries = [(Path(entry), os.path.isdir(entry), entry.is_symlink()) for entry in os.scandir(current)]
         except OSError as error:
             listing.problems.append(f"{current} could not be read: {error.strerror}.")
             continue

@@ -64,7 +64,10 @@ def test_each_skipped_thing_has_its_reason(tmp_path, monkeypatch):
 def test_gitignore_files_nest_as_in_git(tmp_path):
     files = ["a.log", "top.txt", "build/a.txt", "sub/top.txt", "sub/keep.log", "sub/b.log", "sub/own.md", "own.md"]
     make(tmp_path, dict.fromkeys(files, "x"))
-    make(tmp_path, {".gitignore": "\ufeff*.log\r\n!\r\nbad\\\r\n/top.txt\r\nbuild/\r\n", "sub/.gitignore": "!keep.log\nown.md"})
+    make(
+        tmp_path,
+        {".gitignore": "\ufeff*.log\r\n!\r\nbad\\\r\n/top.txt\r\nbuild/\r\n", "sub/.gitignore": "!keep.log\nown.md"},
+    )
     assert names(walk(tmp_path).files, tmp_path) == ["own.md", "sub/keep.log", "sub/top.txt"]
 
 
