@@ -1,28 +1,37 @@
 """Reads texts, or passages with questions, from a Hub dataset, a folder or a file."""
 
 import gzip
-import json
-import tempfile
+import io
+import logging
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime
+from decimal import Decimal
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, load_dataset
-from datasets.exceptions import DatasetGenerationError
-
-from .files import decode, read_text
+from .files import READERS, START_BYTES, choose_reader, load_stream, noted_text
+from .formats import tables
+from .formats.document import EmptyFile, check_bytes, shown
+from .formats.tables import Row
+from .formats.text import to_text
+from .walking import walk
 
 TEXT_SUFFIXES = (".txt", ".md", ".rst")
-TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
-MAX_CSV_BYTES = 1_000_000_000
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
+SUFFIXES = (*TEXT_SUFFIXES, *TABLE_SUFFIXES, *READERS)
+MAX_DATA_BYTES = 2_000_000_000  # of one file, unpacked
+NAMED_SKIPS = 10
 HELD_OUT_SHARE = 10  # a tenth
 MAX_HELD_OUT_PASSAGES = 1000
 MAX_HELD_OUT_CHARACTERS = 500_000
 
 Conversation = list[dict[str, str]]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -38,27 +47,41 @@ class Passage:
 
 
 def load_texts(source: str, split: str = "train", column: str = "text") -> list[str]:
-    """Each distinct text of `source`, in order. A blank row holds nothing to learn from, and is passed over."""
-    texts = (
-        _text(row[column], where, column) for where, row in _rows(source, split, [column], column) if row[column] != ""
-    )
+    """Each distinct text of `source`, in order. A blank row holds nothing to learn from, and is passed over.
+
+    Args:
+        source: A Hub dataset (`ID` or `ID:CONFIG`), a table, a text or document, or a folder of those.
+        split: Of a Hub dataset.
+        column: The column that holds the text.
+
+    Example:
+        >>> texts = load_texts("articles.csv", column="body")
+    """
+    texts = (_text(row[column], where, column) for where, row in _rows(source, split, [column], takes_texts=True))
     if not (distinct := [text for text in dict.fromkeys(texts) if text]):
-        raise ValueError(f"{source} holds no text.")
+        raise ValueError(f"{shown(source)} holds no text.")
     return distinct
 
 
 def load_passages(
     source: str, split: str = "train", context: str = "context", question: str = "question", answers: str = "answers"
 ) -> list[Passage]:
-    """Each distinct context with its questions. An answer is a text, a list of texts, or SQuAD's structure."""
+    """Each distinct context with its questions. An answer is a text, a list of texts, or SQuAD's structure.
+
+    Args:
+        source: A Hub dataset (`ID` or `ID:CONFIG`), a table, or a folder of tables.
+        split: Of a Hub dataset.
+        context, question, answers: The names of those columns.
+
+    Example:
+        >>> passages = load_passages("rajpurkar/squad", "validation")
+    """
     passages: dict[str, Passage] = {}
-    for where, row in _rows(source, split, [context, question, answers], context):
-        given = row[answers]["text"] if isinstance(row[answers], dict) and "text" in row[answers] else row[answers]
-        listed = [a.get("text") if isinstance(a, dict) else a for a in (given if isinstance(given, list) else [given])]
+    for where, row in _rows(source, split, [context, question, answers]):
         values = {
             context: [_text(row[context], where, context)],
             question: [_text(row[question], where, question)],
-            answers: [_text(a, where, answers) for a in listed],
+            answers: [_text(a, where, answers) for a in _answers(row[answers])],
         }
         for column, texts in values.items():
             if not texts or not all(texts):
@@ -66,22 +89,28 @@ def load_passages(
         passage = passages.setdefault(values[context][0], Passage(values[context][0]))
         passage.questions.append(Question(values[question][0], values[answers]))
     if not passages:
-        raise ValueError(f"{source} holds no questions.")
+        raise ValueError(f"{shown(source)} holds no questions.")
     return list(passages.values())
 
 
 def load_conversations(source: str, split: str = "train") -> list[Conversation]:
-    """The `messages` of each row, from its first user's turn on."""
+    """The `messages` of each row, from its first user's turn on. The arguments are as in `load_passages`.
+
+    Example:
+        >>> load_conversations("dialogues.jsonl")[0][0]
+        {'role': 'user', 'content': 'Is the ferry running?'}
+    """
     conversations = []
-    for where, row in _rows(source, split, ["messages"], "text"):
-        if not isinstance(row["messages"], list) or not all(isinstance(m, dict) for m in row["messages"]):
+    for where, row in _rows(source, split, ["messages"]):
+        given = tables.structure_in(row["messages"])
+        if not isinstance(given, list) or not all(isinstance(m, dict) for m in given):
             raise ValueError(f"{where}: 'messages' is not a list of roles and contents.")
-        messages = [{key: _text(m.get(key), where, key) for key in ("role", "content")} for m in row["messages"]]
+        messages = [{key: _text(m.get(key), where, key) for key in ("role", "content")} for m in given]
         if unknown := {message["role"] for message in messages} - {"system", "user", "assistant"}:
             raise ValueError(f"{where}: the role {min(unknown)!r} is not system, user or assistant.")
         conversations.append(list(dropwhile(lambda message: message["role"] != "user", messages)))
     if not any(conversations):
-        raise ValueError(f"{source} holds no conversations.")
+        raise ValueError(f"{shown(source)} holds no conversations.")
     return [messages for messages in conversations if messages]
 
 
@@ -113,98 +142,127 @@ def hold_out_texts(texts: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _text(value: Any, where: str, column: str) -> str:
-    if type(value) in (int, float, date, datetime):  # Arrow reads a column of ISO dates as times
-        return str(value).removesuffix(" 00:00:00")
+    if type(value) in (int, float, Decimal, date, datetime):  # Parquet and Hub datasets have typed columns
+        return str(value).removesuffix(" 00:00:00").removesuffix(".0")
     if not isinstance(value, str):
         raise ValueError(f"{where}: {column!r} is {'missing' if value is None else 'not text'}.")
+    try:
+        value.encode()
+    except UnicodeError:
+        raise ValueError(f"{where}: {column!r} holds half of a character (a lone surrogate).") from None
     return value.replace("\r\n", "\n").strip()
+
+
+def _answers(cell: Any) -> list[Any]:
+    given = tables.structure_in(cell)
+    if isinstance(given, dict):
+        given = given.get("text", cell)
+    listed = given if isinstance(given, list) else [given]
+    return [answer.get("text") if isinstance(answer, dict) else answer for answer in listed]
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _rows(source: str, split: str, columns: Sequence[str], text_column: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row, with the words that name it in an error."""
-    path = Path(source)
-    if not path.exists():
-        if path.is_absolute() or source.startswith(".") or _suffix(path) in (*TEXT_SUFFIXES, *TABLE_SUFFIXES):
-            raise FileNotFoundError(f"There is no file or folder {source}.")
-        name, _, configuration = source.partition(":")
-        yield from _checked(source, load_dataset(name, configuration or None, split=split), columns)
-        return
-    for file in _data_files(path) if path.is_dir() else [path]:
-        table = _table(file) if _suffix(file) in TABLE_SUFFIXES else [{text_column: read_text(file)}]
-        yield from _checked(str(file), table, columns)
+def _rows(source: str, split: str, columns: Sequence[str], takes_texts: bool = False) -> Iterator[tuple[str, Row]]:
+    """Each row, with the words that name it in an error. With `takes_texts`, a text or document is one row."""
+    path = Path(source).expanduser()
+    if not str(source):
+        raise ValueError("The name of the data is empty.")
+    if path.is_dir():
+        yield from _folder_rows(path, columns, takes_texts)
+    elif path.exists():
+        yield from _checked(shown(path), _file_rows(path, columns, takes_texts), columns)
+    elif path.is_absolute() or str(source).startswith(".") or _suffix(path) in SUFFIXES:
+        raise FileNotFoundError(f"There is no file or folder {shown(source)}.")
+    else:
+        yield from _checked(shown(source), _hub_rows(source, split), columns)
 
 
-def _data_files(folder: Path) -> list[Path]:
-    """Text files and tables, at any depth. Beside tables, a README is their description and not data."""
-    shown = [f for f in sorted(folder.rglob("*")) if not any(p.startswith(".") for p in f.relative_to(folder).parts)]
-    files = [f for f in shown if f.is_file() and (f.suffix.lower() in TEXT_SUFFIXES or _suffix(f) in TABLE_SUFFIXES)]
-    if not files:
-        raise ValueError(f"{folder} holds no {', '.join(TEXT_SUFFIXES + TABLE_SUFFIXES)} files.")
-    has_tables = any(_suffix(file) in TABLE_SUFFIXES for file in files)
-    return [file for file in files if not (has_tables and file.stem.lower() == "readme")]
+def _hub_rows(source: str, split: str) -> Iterable[Row]:
+    try:
+        from datasets import load_dataset
+    except ImportError as error:
+        hint = "A Hub dataset needs the train extra: pip install 'brillm-pic[train]'."
+        raise ValueError(f"There is no file or folder {shown(source)}. {hint}") from error
+    name, _, configuration = source.partition(":")
+    return load_dataset(name, configuration or None, split=split)
 
 
-def _checked(name: str, table: Any, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, row in enumerate(_flatten_squad(table), start=1):
-        if missing := [column for column in columns if column not in row]:
+def _folder_rows(folder: Path, columns: Sequence[str], takes_texts: bool) -> Iterator[tuple[str, Row]]:
+    listing = walk(folder)
+    if listing.problems:
+        raise ValueError(shown(listing.problems[0]))
+    has_tables = any(_suffix(file) in TABLE_SUFFIXES for file in listing.files)
+    files, skipped = [], dict(listing.skipped)
+    for file in listing.files:
+        if _suffix(file) not in (SUFFIXES if takes_texts else TABLE_SUFFIXES):
+            skipped[file] = "not a text, document or table" if takes_texts else "not a table"
+        elif has_tables and file.stem.lower() == "readme":
+            skipped[file] = "it describes the tables"
+        else:
+            files.append(file)
+    if skipped:
+        named = [f"{shown(file.relative_to(folder))} ({reason})" for file, reason in skipped.items()]
+        more = f", and {len(named) - NAMED_SKIPS:,} more" if len(named) > NAMED_SKIPS else ""
+        logger.warning("Skipped in %s: %s%s.", shown(folder), ", ".join(named[:NAMED_SKIPS]), more)
+    for file in files:
+        try:
+            yield from _checked(shown(file), _file_rows(file, columns, takes_texts), columns)
+        except ValueError as error:
+            if not isinstance(error, EmptyFile) and _suffix(file) not in READERS:
+                raise
+            logger.warning("Skipped: %s", error)  # a scan or a locked PDF is no reason to stop
+
+
+def _file_rows(file: Path, columns: Sequence[str], takes_texts: bool) -> Iterable[Row]:
+    name, suffix = shown(file), _suffix(file)
+    if suffix == ".parquet":
+        return tables.parquet_rows(file, name)
+    if suffix not in TABLE_SUFFIXES and not takes_texts:
+        raise ValueError(f"{name} is no table. The name of one ends with {', '.join(TABLE_SUFFIXES)}.")
+    data = _contents(file, name)
+    if suffix not in TABLE_SUFFIXES and choose_reader(data[:START_BYTES], suffix):
+        return [{columns[0]: noted_text(load_stream(io.BytesIO(data), name, suffix), file)}]
+    text = to_text(data, name)
+    if suffix in JSON_SUFFIXES:
+        return tables.json_rows(text, name)
+    if suffix in TABLE_SUFFIXES:
+        return tables.delimited_rows(text, name, columns, "\t" if suffix == ".tsv" else ",")
+    return [{columns[0]: text}]
+
+
+def _contents(file: Path, name: str) -> bytes:
+    check_bytes(file.stat().st_size, MAX_DATA_BYTES, name)
+    try:
+        with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
+            data = stream.read(MAX_DATA_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{name} is damaged, or is not gzipped: {error}") from error
+    check_bytes(len(data), MAX_DATA_BYTES, name)
+    return data
+
+
+def _checked(name: str, rows: Iterable[Row], columns: Sequence[str]) -> Iterator[tuple[str, Row]]:
+    """The wanted `columns` of each row that is not blank."""
+    is_first = True
+    for number, row in enumerate(_flatten_squad(rows, columns), start=1):
+        if all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values()):
+            continue
+        found = {column: tables.find_column(row, column) for column in columns}
+        if is_first and (missing := [column for column in columns if found[column] is None]):
             raise ValueError(f"{name} has no column {missing[0]!r}. Its columns are {', '.join(map(repr, row))}.")
-        if any(value not in (None, "") for value in row.values()):
-            yield f"{name}, row {number}", row
+        is_first = False
+        yield f"{name}, row {number}", {column: row.get(key or column) for column, key in found.items()}
 
 
-def _flatten_squad(rows: Any) -> Iterator[dict[str, Any]]:
+def _flatten_squad(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[Row]:
     for row in rows:
         nested = next((key for key in ("data", "paragraphs", "qas") if isinstance(row.get(key), list)), None)
-        if nested and all(isinstance(child, dict) for child in row[nested]):
+        is_complete = all(column in row for column in columns)
+        if nested and not is_complete and all(isinstance(child, dict) for child in row[nested]):
             outer = {key: value for key, value in row.items() if key != nested}
-            yield from _flatten_squad({**outer, **child} for child in row[nested])
+            yield from _flatten_squad(({**outer, **child} for child in row[nested]), columns)
         else:
             yield row
-
-
-def _table(file: Path) -> Iterable[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as scratch:  # no copy of the user's text stays in a cache
-        options: dict[str, Any] = {"cache_dir": scratch, "keep_in_memory": True}
-        try:
-            if _suffix(file) == ".parquet":
-                return Dataset.from_parquet(str(file), **options)
-            if _suffix(file) in (".jsonl", ".json"):
-                return Dataset.from_json(str(file), **options)
-            return _csv(file, Path(scratch, "table.csv"), options)
-        except (DatasetGenerationError, ValueError, StopIteration) as error:
-            reason = _bad_line(file) or str(error.__cause__ or error) or "it is empty."
-            raise ValueError(f"{file} could not be read: {reason}") from error
-
-
-def _open(file: Path) -> Any:
-    return (gzip.open if file.suffix == ".gz" else open)(file, "rb")
-
-
-def _csv(file: Path, copy: Path, options: dict[str, Any]) -> Iterable[dict[str, Any]]:
-    """Every cell as it is written, so that 007 and NA stay text, with the separator that the header uses."""
-    with _open(file) as stream:
-        text = decode(stream, "it", MAX_CSV_BYTES).lstrip("\n")
-    copy.write_text(text, encoding="utf-8")
-    header = text.partition("\n")[0]
-    separator = max(",;\t", key=header.count)
-    as_written = {"converters": dict.fromkeys(range(header.count(separator) + 1), str), "na_filter": False}
-    # Read as a row, the header fixes the number of cells. Otherwise pandas takes a surplus cell for an index.
-    table = Dataset.from_csv(str(copy), sep=separator, header=None, skipinitialspace=True, **as_written, **options)
-    names, *rows = ([*row.values()] for row in table)
-    return [dict(zip(map(str.strip, names), row, strict=True)) for row in rows]
-
-
-def _bad_line(file: Path) -> str | None:
-    """Arrow counts rows from the start of its own chunk, so the line at fault is found again here."""
-    with _open(file) as lines:
-        for number, line in enumerate(lines if _suffix(file) == ".jsonl" else (), start=1):
-            try:
-                if line.strip() and not isinstance(json.loads(line), dict):
-                    return f"line {number} is not a JSON object."
-            except ValueError as error:
-                return f"line {number} is not JSON in UTF-8 ({getattr(error, 'msg', error)})."
-    return None

@@ -1,90 +1,121 @@
-"""Reads the files that users bring: text in any common encoding, and PDF, Word and HTML."""
+"""Reads the files that users bring: text in any common encoding, PDF, Office documents, web pages, books and mail."""
 
-import io
+import importlib
 import logging
 import os
-from dataclasses import dataclass, field
+import re
 from pathlib import Path
 from typing import BinaryIO
 
-from charset_normalizer import from_bytes
+from .formats.document import OLE, Document, EmptyFile, check_bytes, check_characters, shown
+from .formats.text import to_text
 
-from .model.layout import Layout
+__all__ = ["Document", "EmptyFile", "load_document", "read_document"]
 
 MAX_FILE_BYTES = 50_000_000
-MAX_DOCUMENT_BYTES = 200_000_000  # of PDF and Word, which hold pictures too
-CONVERTERS = {".pdf": "PdfConverter", ".docx": "DocxConverter", ".html": "HtmlConverter", ".htm": "HtmlConverter"}
-ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+MAX_DOCUMENT_BYTES = 200_000_000  # of the formats that hold pictures too
+READERS = {  # each is a module of `formats`
+    ".pdf": "pdf",
+    **dict.fromkeys([".docx", ".docm", ".pptx", ".xlsx", ".xlsm", ".epub", ".rtf"], "office"),
+    **dict.fromkeys([".html", ".htm", ".xhtml"], "pages"),
+    **dict.fromkeys([".eml", ".mbox", ".mht", ".mhtml"], "mail"),
+}
+PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html)", re.IGNORECASE)
+START_BYTES = 1024
 
 logger = logging.getLogger(__name__)
 
 
-class EmptyFile(ValueError):
-    """A file that holds no text."""
-
-
-@dataclass
-class Document:
-    """A file's text, and what its reader should know of it, such as "pages 2 to 4 hold no text"."""
-
-    text: str
-    notes: list[str] = field(default_factory=list)
-
-
-def decode(stream: BinaryIO, name: str, limit: int = MAX_FILE_BYTES) -> str:
-    """The text in `stream`, without a byte-order mark, and with `\\n` for every line ending."""
-    data = stream.read(limit + 1)
-    if len(data) > limit:
-        raise ValueError(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
-    match = from_bytes(data, cp_isolation=ENCODINGS).best()
-    if match is None or "\0" in (text := str(match)):
-        raise ValueError(f"{name} is not text in UTF-8, UTF-16, Windows-1252 or GB18030.")
-    if not text.strip():
-        raise EmptyFile(f"{name} is empty.")
-    return io.StringIO(text, newline=None).read()
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
-    with Path(path).open("rb") as file:
-        return decode(file, str(path))
-
-
-def check_size(path: Path) -> None:
-    limit = MAX_DOCUMENT_BYTES if path.suffix.lower() in (".pdf", ".docx") else MAX_FILE_BYTES
-    if path.stat().st_size > limit:
-        raise ValueError(f"{path} is larger than the limit of {limit // 10**6:,} MB.")
-    if not path.is_file():
-        raise ValueError(f"{path} is not a regular file.")
-
-
 def load_document(path: str | os.PathLike[str]) -> Document:
-    """A file's text and notes. PDF, Word (.docx) and HTML are known by their suffix, and come as Markdown."""
+    """Read a text, PDF, Word, PowerPoint, Excel, EPUB, RTF, HTML or mail file.
+
+    Args:
+        path: The file. All but text need the `documents` extra.
+
+    Returns:
+        Its `text`, and `notes` on what could not be read.
+
+    Raises:
+        EmptyFile: It holds no text.
+        ValueError: It is damaged, locked, too large or of another format. The message says which.
+
+    Example:
+        >>> load_document("lease.pdf").notes
+        ['pages 2 to 4 hold no text']
+    """
     path = Path(path)
-    return Document(Layout.check_text(_convert(path) if path.suffix.lower() in CONVERTERS else read_text(path), path))
+    with path.open("rb") as file:
+        return load_stream(file, shown(path), path.suffix.lower())
 
 
 def read_document(path: str | os.PathLike[str]) -> str:
-    """The text that `load_document` gives. Its notes are logged as warnings."""
-    document = load_document(path)
+    """The text that `load_document` gives for `path`. Its notes are logged as warnings.
+
+    Example:
+        >>> memory = model.compress(read_document("lease.pdf"))
+    """
+    return noted_text(load_document(path), path)
+
+
+def load_stream(stream: BinaryIO, name: str, suffix: str = "") -> Document:
+    """As `load_document`, for an open file or a pipe. `name` stands for it in errors."""
+    start = stream.read(START_BYTES)
+    reader = choose_reader(start, suffix)
+    limit = _limit(reader)
+    data = start + stream.read(limit)
+    check_bytes(len(data), limit, name)
+    if not data.strip():
+        raise EmptyFile(f"{name} is empty.")
+    document = _convert(reader, data, name) if reader else Document(to_text(data, name))
+    if not document.text.strip():
+        raise EmptyFile(f"{name} holds no text. If it holds pictures of text, put them through OCR first.")
+    check_characters(len(document.text), name)
+    return document
+
+
+def noted_text(document: Document, name: object) -> str:
     for note in document.notes:
-        logger.warning("%r: %s.", str(path), note)
+        logger.warning("%s: %s.", shown(name), note)
     return document.text
 
 
-def _convert(path: Path) -> str:
-    check_size(path)
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A text file as it is written, whatever its suffix."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    check_bytes(len(data), MAX_FILE_BYTES, shown(path))
+    return to_text(data, shown(path))
+
+
+def check_size(path: Path) -> None:
+    """Refuse, before it is read, a file that `load_document` would refuse for its size, or would wait on."""
+    size = path.stat().st_size
+    if not path.is_file():
+        raise ValueError(f"{shown(path)} is not a regular file.")
+    with path.open("rb") as file:
+        check_bytes(size, _limit(choose_reader(file.read(START_BYTES), path.suffix.lower())), shown(path))
+
+
+def choose_reader(start: bytes, suffix: str) -> str | None:
+    """The reader for a file that starts so, or None for text. A signature counts for more than the suffix."""
+    if start.startswith(b"%PDF-"):
+        return "pdf"
+    if start.startswith(OLE) and suffix == ".msg":
+        return "mail"
+    if start.startswith((b"PK\x03\x04", b"{\\rtf", OLE)):
+        return "office"
+    if PAGE_START.match(start) and suffix in ("", ".doc", ".xls"):  # what web applications export under those names
+        return "pages"
+    return READERS.get(suffix)
+
+
+def _limit(reader: str | None) -> int:
+    return MAX_FILE_BYTES if reader in (None, "pages") else MAX_DOCUMENT_BYTES
+
+
+def _convert(reader: str, data: bytes, name: str) -> Document:
     try:
-        from markitdown import StreamInfo, converters
+        module = importlib.import_module(f".formats.{reader}", __package__)
     except ImportError as error:
-        raise ValueError(f"Reading {path} needs the documents extra: pip install '.[documents]'.") from error
-    kind = CONVERTERS[path.suffix.lower()]
-    data = read_text(path).encode() if kind == "HtmlConverter" else path.read_bytes()
-    if not data:
-        raise EmptyFile(f"{path} is empty.")
-    try:
-        text = getattr(converters, kind)().convert(io.BytesIO(data), StreamInfo(charset="utf-8")).markdown
-    except Exception as error:  # each format's parser has errors of its own
-        raise ValueError(f"{path} is damaged or locked, or is no {path.suffix} file: {error!r}") from error
-    if not text.strip():
-        raise EmptyFile(f"{path} holds no text. If it is a scan, put it through OCR first.")
-    return text
+        raise ValueError(f"Reading {name} needs the documents extra: pip install 'brillm-pic[documents]'.") from error
+    return module.read(data, name)

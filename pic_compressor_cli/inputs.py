@@ -9,8 +9,7 @@ import torch
 
 import pic_compressor
 from pic_compressor import Memory, PicCompressorModel
-from pic_compressor.files import CONVERTERS, decode, read_document
-from pic_compressor.model.layout import Layout
+from pic_compressor.files import load_stream, noted_text, shown
 from pic_compressor.model.tensor_file import read_tensors
 
 from .options import ModelOptions
@@ -71,17 +70,16 @@ def say(message: str) -> None:
 
 
 def _read_file(name: str) -> str | Memory:
-    if Path(name).suffix.lower() in CONVERTERS:
-        return read_document(name)
     with open(name, "rb") as file:
-        is_memory = is_safetensors(file.peek()) or name.endswith(".memory")
-        return Memory.load(name) if is_memory else Layout.check_text(decode(file, name), name)
+        if is_safetensors(file.peek()) or name.endswith(".memory"):
+            return Memory.load(name)
+        return noted_text(load_stream(file, shown(name), Path(name).suffix.lower()), name)
 
 
 def _read_standard_input() -> str | Memory:
     stream: Any = sys.stdin.buffer
     if not is_safetensors(stream.peek()):
-        return Layout.check_text(decode(stream, "Standard input"), "Standard input")
+        return noted_text(load_stream(stream, "Standard input"), "Standard input")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "standard-input")
         path.write_bytes(stream.read())

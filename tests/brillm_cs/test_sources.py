@@ -1,10 +1,10 @@
 import gzip
 import json
 
+import datasets
 import pytest
 from datasets import Dataset
 
-from modeling_brillm_cs import sources
 from modeling_brillm_cs.sources import read_documents
 
 TEXTS = ["北京, a city.\nIts second line.", "007", "NA"]
@@ -17,6 +17,12 @@ FILES = {
     "a[1].jsonl": LINES.encode(),
     "a.json": json.dumps([{"body": text} for text in TEXTS], indent=1).encode(),
     "a.csv": CSV.encode(),
+    "a.ndjson": LINES.encode(),
+    "unicode.jsonl": LINES.encode("utf-16"),
+    "capitals.csv": CSV.replace("body", "BODY").encode(),
+    "declared.csv": ("sep=,\n" + CSV).encode(),
+    "titled.csv": ("Exported on Monday\n\n" + CSV).encode(),
+    "pandas.tsv": 'id\tbody\n1\t"北京, a city.\nIts second line."\n2\t007\n3\tNA\n'.encode(),
     "typed.csv": CSV.replace("id,", "id, ").replace("1,", "1, ").encode(),
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.csv": 'id;body\n1;"北京, a city.\nIts second line."\n2;007\n3;NA\n;\n'.encode(),
@@ -47,7 +53,7 @@ def test_a_hub_id_goes_to_datasets_with_its_configuration_and_split(monkeypatch)
     def load_dataset(name, configuration, split):
         return Dataset.from_dict({"body": [name, configuration, split]})
 
-    monkeypatch.setattr(sources, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     assert read_documents("user/wiki:20231101.zh", "body", "test") == ["user/wiki", "20231101.zh", "test"]
 
 
@@ -61,11 +67,50 @@ def test_a_hub_id_goes_to_datasets_with_its_configuration_and_split(monkeypatch)
         ("a.jsonl", b"", "corpus is empty"),
         ("a.csv", b"text\none, two\n", "more cells than the header"),
         ("a.txt", b" \n", "corpus is empty"),
-        ("a.txt", "北京".encode("gbk"), "not UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", b'text\none\n"two\nthree\n', "row 2 has a quote"),
+        ("a.txt", "北京是首都\n".encode() + b"\xe9.", "line 2 holds bytes"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1", "not text"),
+        ("a.html", b"<p>A page", "formatted document"),
     ],
 )
 def test_bad_data_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_documents(str(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    "text, encoding",
+    [
+        ("The fee is €500.", "utf-8"),
+        ("It’s 25°C today.", "cp1252"),
+        ("The ferry leaves at dawn.", "utf-16-le"),
+        ("长江是中国最长的河流。", "gb18030"),
+    ],
+)
+def test_text_in_the_encodings_that_people_save(text, encoding, tmp_path):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_documents(str(tmp_path / "a.txt")) == [text]
+
+
+@pytest.mark.parametrize("texts", [['"Hi," she said.', '"Open', "One, two"], ['"Opens', "Second", 'closes"']])
+def test_a_tsv_without_quoting_keeps_every_row(texts, tmp_path):
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    (tmp_path / "b.tsv").write_text("text\nOne, two\nThree, four, five\n")
+    assert read_documents(str(tmp_path)) == [*dict.fromkeys([*texts, "One, two", "Three, four, five"])]
+
+
+def test_a_folder_names_what_it_skipped(tmp_path, caplog):
+    files = {"a.txt": "Kept", "passwords.txt": "hunter2", "b\x1b.md": "Draft", ".gitignore": "*.md", "c.html": "<p>"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert read_documents(str(tmp_path)) == ["Kept"]
+    assert all(said in caplog.text for said in ("passwords.txt (a key", "b\\x1b.md (ignored", "c.html (not"))
+    assert read_documents(str(tmp_path / "passwords.txt")) == ["hunter2"]
+
+
+def test_a_limit_refuses_and_never_cuts(tmp_path):
+    (tmp_path / "a.csv").write_text("text\nOne\nTwo\n")
+    assert read_documents(str(tmp_path / "a.csv"), limit=6) == ["One", "Two"]
+    with pytest.raises(ValueError, match="limit of 5 characters"):
+        read_documents(str(tmp_path / "a.csv"), limit=5)

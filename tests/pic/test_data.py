@@ -1,12 +1,13 @@
 import gzip
-import io
 import json
 
+import datasets
+import pandas as pd
 import pytest
 from datasets import Dataset
 
-from pic_compressor import data, files
-from pic_compressor.data import Passage, Question, hold_out_texts, load_passages, load_texts
+from pic_compressor import data
+from pic_compressor.data import Passage, Question, hold_out_texts, load_conversations, load_passages, load_texts
 
 ROWS = [
     {"context": "Café one, closed", "question": "Which?", "answers": "007"},
@@ -32,9 +33,14 @@ FILES = {
     "rows.csv": CSV.encode(),
     "excel.CSV": (CSV + ",,\n").replace(",", ";").replace("one;", "one,").replace("\n", "\r\n").encode("utf-8-sig"),
     "unicode.csv": CSV.encode("utf-16"),
+    "rows.ndjson": LINES.encode(),
+    "ansi.jsonl": LINES.encode("cp1252"),
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "capitals.csv": CSV.replace("context,question", "CONTEXT, Question ").encode(),
+    "declared.csv": ("sep=|\n" + CSV.replace(",", "|").replace("one|", "one,")).encode(),
+    "titled.csv": ("Exported on Monday,,\n\n" + CSV).encode(),
+    "rows.tsv": CSV.replace(",", "\t").replace("one\t", "one,").encode(),
 }
-FRENCH = "Le café est fermé à midi — “désolé”.\nIl coûte 5 € près de l’hôtel.\n"
-CHINESE = "长江是中国最长的河流。\n它流经十一个省份，最后注入东海。\n"
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -52,7 +58,7 @@ def test_parquet_and_hub_datasets_take_column_names(tmp_path, monkeypatch):
     table = Dataset.from_list([{"c": r["context"], "q": r["question"], "a": {"text": [r["answers"]]}} for r in ROWS])
     table.to_parquet(tmp_path / "rows.parquet")
     assert load_passages(str(tmp_path), "train", "c", "q", "a") == EXPECTED
-    monkeypatch.setattr(data, "load_dataset", lambda *name, split: {("org/set", "en", "test"): table}[*name, split])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *id, split: {("org/set", "en", "test"): table}[*id, split])
     assert load_texts("org/set:en", "test", "c") == ["Café one, closed", "Two"]
 
 
@@ -72,14 +78,18 @@ def test_a_folder_gives_its_text_files(tmp_path):
         ("a.csv", "context,query,answers\na,b,c\n", "no column 'question'.*'query'"),
         ("a.csv", "context,question,answers\na,b,c\nd,,f\n", "row 2: 'question' is empty"),
         ("a.csv", "context,question,answers\na,b,c\nd,e,f,g\n", "line 3"),
-        ("a.csv", "context,question,answers\na,b,c,d\n", "a.csv could not be read"),
+        ("a.csv", "context,question,answers\na,b,c,d\n", "line 2 has more cells"),
+        ("a.csv", 'context,question,answers\na,b,c\nd,"e,f\ng,h,i\n', "line 3 has a quote"),
+        ("a.csv", "context,question,answers,answers\na,b,c,d\n", "two columns named"),
+        ("a.jsonl.gz", LINES, "is not gzipped"),
+        ("a.txt", LINES, "is no table"),
         ("a.csv", "context,question,answers\n", "a.csv"),
-        ("a.jsonl", LINES + "{broken\n", "line 4 is not JSON"),
+        ("a.jsonl", LINES + "{broken\n", "line 4 starts what is not JSON"),
         ("a.jsonl", LINES + '{"context": "a", "answers": "b"}\n', "row 4: 'question' is missing"),
         ("a.jsonl", "", "a.jsonl"),
         ("a.parquet", "not parquet", "a.parquet could not be read"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_bad_tables_are_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
@@ -93,29 +103,84 @@ def test_held_out_text_is_not_trained_on_and_nothing_is_lost():
         assert ("".join(kept), "".join(held)) == ("a" * 900, "b" * 100)
 
 
-@pytest.mark.parametrize(
-    "text, encoding",
-    [*((FRENCH, e) for e in ("utf-8", "utf-8-sig", "utf-16", "cp1252")), (CHINESE, "gb18030"), (CHINESE, "utf-8")],
-)
-def test_text_files_as_people_save_them(text, encoding):
-    assert files.decode(io.BytesIO(text.replace("\n", "\r\n").encode(encoding)), "a.txt") == text
-
-
-@pytest.mark.parametrize("text", ["🙂🎉", "x" * 3000, "{[(<@#$%^&*>)]}" * 50 + "é", "\x1b[31mred\x1b[0m é\n" * 40])
-def test_odd_but_valid_utf8_is_read_as_it_is(text):
-    assert files.decode(io.BytesIO(text.encode()), "a.txt") == text
+def test_brackets_in_a_name_are_no_pattern(tmp_path):
+    for name in ("data[1]", "data1"):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"text": name}))
+        pd.DataFrame({"text": [name]}).to_parquet(tmp_path / "plain.parquet")
+        (tmp_path / "plain.parquet").rename(tmp_path / f"{name}.parquet")
+    assert load_texts(str(tmp_path / "data[1].jsonl")) == load_texts(str(tmp_path / "data[1].parquet")) == ["data[1]"]
 
 
 @pytest.mark.parametrize(
-    "content, message",
+    "texts",
     [
-        (b"", "empty"),
-        (b" \r\n", "empty"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1", "not text"),
-        (b"a" * 50_000_001, "50 MB"),
+        ['"Hello," she said.', '"Unclosed start', "Third row", 'He is 6" tall'],
+        ['"Opens a quote', "Second, with a comma", 'closes one"'],
+        ["One, two; three", "x" * 200_000],
     ],
-    ids=range(4),
+    ids=range(3),
 )
-def test_files_that_are_not_text_are_named(content, message):
-    with pytest.raises(ValueError, match=f"a.txt is.* {message}"):
-        files.decode(io.BytesIO(content), "a.txt")
+def test_a_tsv_without_quoting_keeps_every_row(tmp_path, texts):
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
+    assert load_texts(str(tmp_path / "a.tsv")) == texts
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_a_tsv_from_pandas_is_unquoted(tmp_path, index):
+    texts = ['"Hello," she said.', "Two\nlines", "A\ttab", "One, two"]
+    pd.DataFrame({"text": texts}).to_csv(tmp_path / "a.tsv", sep="\t", index=index)
+    assert load_texts(str(tmp_path / "a.tsv")) == texts
+
+
+def answers(path):
+    return [question.answers for passage in load_passages(str(path)) for question in passage.questions]
+
+
+def test_numbers_stay_as_they_were_written(tmp_path):
+    written = ["18", '"1.10"', "1.10", "12345678901234567890", '[2, "two"]']
+    (tmp_path / "a.jsonl").write_text(
+        "".join(f'{{"context": "c", "question": "q", "answers": {a}}}\n' for a in written)
+    )
+    assert answers(tmp_path / "a.jsonl") == [["18"], ["1.10"], ["1.10"], ["12345678901234567890"], ["2", "two"]]
+    pd.DataFrame({"context": "c", "question": "q", "answers": [18, 1.5]}).to_parquet(tmp_path / "a.parquet")
+    assert answers(tmp_path / "a.parquet") == [["18"], ["1.5"]]
+
+
+@pytest.mark.parametrize("shape", [lambda texts: {"text": texts, "answer_start": [1, 2]}, lambda texts: texts])
+def test_lists_and_dictionaries_come_back_from_a_csv(tmp_path, shape):
+    texts = ["Ann's " + "long " * 20 + "answer", 'the "Heron"']
+    messages = [{"role": "user", "content": texts[0]}, {"role": "assistant", "content": texts[1]}]
+    rows = [{"context": "c", "question": "q", "answers": shape(texts), "messages": messages}]
+    for frame in (pd.DataFrame(rows), Dataset.from_list(rows).to_pandas()):  # Python's spelling, and NumPy's
+        frame.to_csv(tmp_path / "a.csv")
+        assert answers(tmp_path / "a.csv") == [texts]
+        assert load_conversations(str(tmp_path / "a.csv")) == [messages]
+
+
+def test_answers_that_only_look_like_lists_stay_text(tmp_path):
+    texts = ["[1, 2]", "[sic]", '{"a": 1}', "['Tis the season]"]
+    pd.DataFrame({"context": "c", "question": "q", "answers": texts}).to_csv(tmp_path / "a.csv")
+    assert answers(tmp_path / "a.csv") == [[text] for text in texts]
+
+
+def test_a_folder_gives_documents_as_text_and_names_what_it_skipped(tmp_path, caplog):
+    files = {"a.html": "<p>A <b>page</b>", "b.pdf": "torn", "c.txt": "", "credentials.json": '{"text": "hunter2"}'}
+    for name, content in (files | {".gitignore": "*.md", "d\x1b[2J.md": "ignored", "e.png": ""}).items():
+        (tmp_path / name).write_text(content)
+    assert load_texts(str(tmp_path)) == load_texts(str(tmp_path / "a.html")) == ["A page"]
+    for said in (
+        "credentials.json (a key",
+        "d\\x1b[2J.md (ignored",
+        "e.png (not",
+        "b.pdf is damaged",
+        "c.txt is empty",
+    ):
+        assert said in caplog.text
+    assert load_texts(str(tmp_path / "credentials.json")) == ["hunter2"]
+
+
+def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "MAX_DATA_BYTES", 1_000_000)
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 1_000_001))
+    with pytest.raises(ValueError, match="limit of 1 MB"):
+        load_texts(str(tmp_path / "a.txt.gz"))

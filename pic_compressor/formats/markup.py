@@ -1,0 +1,62 @@
+"""How headings, lists, tables and superscripts are spelled in the text: as in Markdown, but with nothing escaped."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+
+NOT_A_POWER = re.compile(r"st|nd|rd|th|ère|er|re|ème|e|TM|\[.*\]|\W*")  # 1st, 2e, a note's [3], ®
+ROMAN = [(1000, "m"), (900, "cm"), (500, "d"), (400, "cd"), (100, "c"), (90, "xc"), (50, "l"), (40, "xl"),
+         (10, "x"), (9, "ix"), (5, "v"), (4, "iv"), (1, "i")]  # fmt: skip
+
+
+def paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def heading(level: int, text: str) -> str:
+    return f"{'#' * level} {one_line(text)}" if text.strip() else ""
+
+
+def superscript(text: str) -> str:
+    """`^6` or `^(n+1)`, so that a power or a footnote's mark never joins the number before it."""
+    power = text.strip()
+    if NOT_A_POWER.fullmatch(power):
+        return text
+    return text.replace(power, f"^{power}" if re.fullmatch(r"[-−–+]?\w+|\(.*\)", power) else f"^({power})")
+
+
+def label(number: int, style: str) -> str:
+    """A list item's number in one of HTML's styles: 1, a, A, i or I."""
+    if style not in ("a", "A", "i", "I") or not 0 < number < 4000:
+        return f"{number}."
+    letters = ""
+    if style in "aA":
+        while number:
+            number, letter = divmod(number - 1, 26)
+            letters = chr(ord("a") + letter) + letters
+    else:
+        for value, numeral in ROMAN:
+            count, number = divmod(number, value)
+            letters += numeral * count
+    return (letters.upper() if style.isupper() else letters) + "."
+
+
+def item(marker: str, text: str) -> str:
+    lines = re.sub(r"\n{2,}", "\n", text)
+    return f"{marker} {textwrap.indent(lines, '  ').lstrip()}" if text.strip() else ""
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    """One line for each row that holds text. A table of one row or one column only lays out its text."""
+    filled = [row for row in rows if any(cell.strip() for cell in row)]
+    columns = sorted({column for row in filled for column, cell in enumerate(row) if cell.strip()})
+    if len(columns) < 2 or (len(filled) == 1 and any("\n" in cell for cell in filled[0])):
+        return paragraphs(cell for row in filled for cell in row)
+    lines = [[one_line(row[column]) if column < len(row) else "" for column in columns] for row in filled]
+    if len(lines) > 1:
+        lines.insert(1, ["---"] * len(columns))
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)

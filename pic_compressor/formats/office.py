@@ -1,0 +1,104 @@
+"""Reads Word, PowerPoint, Excel, EPUB and RTF, by writing out the blocks that anydoc finds in them."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable
+
+import anydoc
+from lxml import etree
+
+from . import markup, office_extras
+from .document import OLE, Document, check_characters, shown
+
+READ = ("docx", "pptx", "xlsx", "epub", "rtf")
+SAVE_AS = {
+    "doc": ("an old Word file (.doc)", ".docx"),
+    "ppt": ("an old PowerPoint file (.ppt)", ".pptx"),
+    "odt": ("an OpenDocument text", ".docx"),
+    "ods": ("an OpenDocument spreadsheet", ".xlsx"),
+    "odp": ("an OpenDocument presentation", ".pptx"),
+}
+NUMBER_STYLES = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_roman": "I"}
+
+
+def read(data: bytes, name: str) -> Document:
+    kind = _kind(data, name)
+    try:
+        source = office_extras.from_rtf(data, name) if kind == "rtf" else office_extras.from_package(data, name)
+        document = anydoc.to_document(source.data, kind)
+    except anydoc.EncryptedError as error:
+        raise ValueError(f"{name} is locked with a password or by DRM. Save a copy without that.") from error
+    except anydoc.ResourceLimitError as error:
+        raise ValueError(f"{name} is too large or too deeply nested to be read ({shown(error)}).") from error
+    except (anydoc.ConvertError, zipfile.BadZipFile, zlib.error, etree.XMLSyntaxError, EOFError, RuntimeError) as error:
+        raise ValueError(f"{name} is damaged: {shown(error)}") from error
+    writer = Writer(document, name)
+    notes = [f"[{writer.marks[note.id]}] {writer.blocks(note.blocks)}" for note in document.notes]
+    text = markup.paragraphs([*source.headers, writer.blocks(document.blocks), *notes, *source.footers])
+    return Document(text, source.notes)
+
+
+def _kind(data: bytes, name: str) -> anydoc.Format:
+    """The format, by the contents alone: a Word file is often RTF, and the other way round."""
+    kind = anydoc.format_from_bytes(data)
+    if data.startswith(OLE) and "EncryptedPackage".encode("utf-16-le") in data:
+        raise ValueError(f"{name} is locked with a password. Save a copy without one.")
+    if kind == "xlsx" and data.startswith(OLE):
+        raise ValueError(f"{name} is an old Excel file (.xls), which is not read. Save it as .xlsx.")
+    if kind in SAVE_AS:
+        raise ValueError(f"{name} is {SAVE_AS[kind][0]}, which is not read. Save it as {SAVE_AS[kind][1]}.")
+    if kind in READ:
+        return kind
+    if data.startswith(OLE):
+        raise ValueError(f"{name} is not text: it is an old Office file, or a damaged one. Save it in a newer format.")
+    if office_extras.is_archive(data):
+        raise ValueError(f"{name} is a ZIP archive, and no Word, PowerPoint, Excel or EPUB file. Unpack or export it.")
+    raise ValueError(f"{name} is damaged, or is not what its name says.")
+
+
+class Writer:
+    """Spells anydoc's blocks as text. Its own Markdown escapes `_` and `*`, and holds every link's target."""
+
+    def __init__(self, document: anydoc.Document, name: str) -> None:
+        self.marks = {note.id: number for number, note in enumerate(document.notes, 1)}
+        self.name = name
+        self.length = 0
+
+    def blocks(self, blocks: Iterable[anydoc.Block]) -> str:
+        return markup.paragraphs(map(self.block, blocks))
+
+    def block(self, block: anydoc.Block) -> str:
+        if block.list:
+            return self.list(block.list)
+        if block.table:
+            grid = block.table.grid
+            return markup.table([self.blocks(slot.cell.blocks) if slot.cell else "" for slot in row] for row in grid)
+        if block.blocks:
+            return self.blocks(block.blocks)
+        text = block.text or self.line(block.content or []).strip()
+        self.length += len(text)
+        check_characters(self.length, self.name)
+        return markup.heading(block.level, text) if block.level else text
+
+    def list(self, block: anydoc.List) -> str:
+        lines = []
+        for number, item in enumerate(block.items, block.start):
+            marker = "-" if block.marker == "bullet" else markup.label(number, NUMBER_STYLES.get(block.marker, "1"))
+            lines.append(markup.item(item.marker_label or marker, self.blocks(item.blocks)))
+        return "\n".join(filter(None, lines))
+
+    def line(self, inlines: Iterable[anydoc.Inline]) -> str:
+        return "".join(map(self.inline, inlines))
+
+    def inline(self, inline: anydoc.Inline) -> str:
+        match inline.kind:
+            case "link":
+                return self.line(inline.content or [])
+            case "line_break":
+                return "\n"
+            case "note_ref":
+                return f"[{self.marks.get(inline.note_id or '', '?')}]"
+            case "checkbox":
+                return "[x] " if inline.checked else "[ ] "
+        text = (inline.text or "").replace("\xad", "")
+        return f"~~{text}~~" if inline.style and inline.style.strike and text.strip() else text
