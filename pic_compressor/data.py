@@ -221,7 +221,8 @@ def _file_rows(file: Path, columns: Sequence[str], takes_texts: bool) -> Iterabl
     if suffix == ".parquet":
         return tables.parquet_rows(file, name)
     if suffix not in TABLE_SUFFIXES and not takes_texts:
-        raise ValueError(f"{name} is no table. The name of one ends with {', '.join(TABLE_SUFFIXES)}.")
+        missing = ", ".join(f"no column {column!r}" for column in columns)
+        raise ValueError(f"{name} is no table ({', '.join(TABLE_SUFFIXES)}), so it has {missing}.")
     data = _contents(file, name)
     if suffix not in TABLE_SUFFIXES and choose_reader(data[:START_BYTES], suffix):
         return [{columns[0]: noted_text(load_stream(io.BytesIO(data), name, suffix), file)}]
