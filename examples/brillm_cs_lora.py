@@ -4,6 +4,7 @@ python examples/brillm_cs_lora.py DATA ADAPTER_FOLDER
 """
 
 import argparse
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -19,6 +20,8 @@ parser.add_argument("output")
 parser.add_argument("--model", default=modeling_brillm_cs.DEFAULT_CHECKPOINT)
 parser.add_argument("--steps", type=int, default=200)
 options = parser.parse_args()
+if any(Path(options.output).glob("*")):
+    parser.error("the output folder is not empty")
 
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 stream, _, held_out = hold_out(encode(tokenizer, read_documents(options.data)), share=0.1)

@@ -9,14 +9,16 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from transformers import PreTrainedModel
 
 from .configuration_brillm_cs import Architecture
-from .modeling_brillm_cs import BrillmCsForCausalLM
+from .ownership import refuse_to_replace
 
 TEMPLATE = Path(__file__).with_name("card_template.md")
+SIGNATURE = "A BriLLM-CS language model with"
 
 
-def fingerprint(model: BrillmCsForCausalLM) -> str:
+def fingerprint(model: PreTrainedModel) -> str:
     """Identifies the weights that results were measured on, whether or not their table is then stored in 8 bits."""
     tensors = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("network.edges.")}
     digest = hashlib.sha256()
@@ -35,10 +37,19 @@ def as_code(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("`", r"\x60")
 
 
+def check_card(folder: str | Path) -> None:
+    """Raise `FileExistsError` if `folder` has a README that is not a card of ours."""
+    file = Path(folder, "README.md")
+    text = file.read_text("utf-8", "replace") if file.exists() else ""
+    if text and not (text.startswith("---") and SIGNATURE in text):
+        refuse_to_replace([file])
+
+
 def write_card(
-    model: BrillmCsForCausalLM, folder: str | Path, repo_id: str, tags: Sequence[str] = (), shipped: bool = False
+    model: PreTrainedModel, folder: str | Path, repo_id: str, tags: Sequence[str] = (), shipped: bool = False
 ) -> None:
     """Write README.md. Results are left out if the weights have changed since they were measured."""
+    check_card(folder)
     config, run = model.config, model.config.run or {}
     results = run.get("results") if run.get("fingerprint") == fingerprint(model) else None
     data = run.get("data", {})

@@ -4,16 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-COMMANDS = {
-    "train": "from raw text to a checkpoint: tokenizer, graph, weights and card",
-    "generate": "continue a prompt",
-    "evaluate": "exact perplexity on some text, beside n-gram controls",
-    "inspect": "draw a text's path through the graph, with each step's energy and rivals",
-}
+from .terminal import COMMANDS, Parser, explain
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="brillm-cs",
         description="A graph language model whose history is a sketch.",
         epilog="\n".join(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items()),
@@ -27,8 +22,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     try:
         getattr(commands, chosen.command)(chosen.options)
-    except (ValueError, OSError) as error:
-        sys.exit(f"brillm-cs: {error}")
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        sys.exit(f"brillm-cs: {message}")
 
 
 if __name__ == "__main__":

@@ -12,13 +12,24 @@ from transformers import AutoTokenizer, HfArgumentParser, PreTrainedTokenizerBas
 from transformers.utils import logging
 
 from . import DEFAULT_CHECKPOINT
-from .cli import COMMANDS
 from .configuration_brillm_cs import Architecture
 from .registration import BrillmCsConfig, BrillmCsForCausalLM
+from .terminal import COMMANDS, Parser, printable
+
+MAX_CONTROL_CHARACTERS = 50_000_000
+
+
+class RecipeParser(Parser, HfArgumentParser):
+    pass
+
+
+class PrintableStreamer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(printable(text), stream_end)
 
 
 def _parser(command: str) -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = Parser(
         f"brillm-cs {command}", description=COMMANDS[command], formatter_class=ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--model", default=DEFAULT_CHECKPOINT, help="a folder or a Hub id")
@@ -58,7 +69,9 @@ def recipe_flags(file: str | Path) -> list[str]:
         raise ValueError(f"{file} must hold lines of `option: value`.")
     flags: list[str] = []
     for name, value in recipe.items():
-        if value is not None:
+        if isinstance(value, dict):
+            flags.append(f"--{name}={json.dumps(value)}")
+        elif value is not None:
             flags += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
     return flags
 
@@ -68,11 +81,11 @@ def train(argv: list[str]) -> None:
     from .training.workflow import Job
     from .training.workflow import train as run
 
-    first = ArgumentParser(add_help=False, allow_abbrev=False)
+    first = Parser(add_help=False, allow_abbrev=False)
     first.add_argument("--recipe", help="A YAML file of these options. Flags override it.")
     chosen, flags = first.parse_known_args(argv)
     kinds = Job, Architecture, BrillmCsTrainingArguments
-    parser = HfArgumentParser(kinds, prog="brillm-cs train", description=COMMANDS["train"], parents=[first])
+    parser = RecipeParser(kinds, prog="brillm-cs train", description=COMMANDS["train"], parents=[first])
     parser.usage = "brillm-cs train --data DATA --output_dir FOLDER [--recipe FILE] [options]"
     flags = [*(recipe_flags(chosen.recipe) if chosen.recipe else ()), *flags]
     job, architecture, args, _ = parser.parse_args_into_dataclasses(flags, look_for_args_file=False)
@@ -96,11 +109,11 @@ def generate(argv: list[str]) -> None:
         raise ValueError("The prompt is empty.")
     settings: dict[str, Any] = {"max_new_tokens": options.max_new_tokens, "num_beams": options.num_beams}
     if options.num_beams > 1:
-        print(tokenizer.decode(model.generate(**inputs, **settings)[0], skip_special_tokens=True))
+        print(printable(tokenizer.decode(model.generate(**inputs, **settings)[0], skip_special_tokens=True)))
         return
     if options.temperature:
         settings |= {"do_sample": True, "temperature": options.temperature, "top_k": options.top_k}
-    model.generate(**inputs, **settings, streamer=TextStreamer(tokenizer, skip_special_tokens=True))
+    model.generate(**inputs, **settings, streamer=PrintableStreamer(tokenizer, skip_special_tokens=True))
 
 
 def evaluate(argv: list[str]) -> None:
@@ -114,15 +127,16 @@ def evaluate(argv: list[str]) -> None:
 
     from .evaluation import evaluate as measure
     from .ngrams import KneserNey
-    from .sources import read_documents
-    from .training.corpus import encode, hold_out
+    from .training.corpus import MAX_EVALUATION_CHARACTERS, encode, hold_out, read_at_most
     from .training.workflow import Job
 
-    texts = read_documents(options.data, options.text_column, options.split)
+    texts = read_at_most(MAX_EVALUATION_CHARACTERS, options.data, options.text_column, options.split)
     model, tokenizer = _load(options)
     ngrams, gate_documents = None, []
     if options.train_data:
-        documents = encode(tokenizer, read_documents(options.train_data, options.text_column))
+        documents = encode(
+            tokenizer, read_at_most(MAX_CONTROL_CHARACTERS, options.train_data, options.text_column, "train")
+        )
         share = (model.config.run or {}).get("recipe", {}).get("held_out", Job.held_out)
         stream, *held_out = hold_out(documents, share)
         ngrams, gate_documents = KneserNey(stream, model.config.vocab_size), held_out[0] + held_out[1]
@@ -140,15 +154,16 @@ def inspect(argv: list[str]) -> None:
     parser.add_argument("--rivals", type=int, default=3, help="other tokens shown at each step")
     options = parser.parse_args(argv)
 
-    from .inspection import describe_path, draw_path, trace_path
+    from .inspection import check_picture, describe_path, draw_path, trace_path
 
+    check_picture(options.output)
     steps = trace_path(*_load(options), options.text, options.rivals)
     print(describe_path(steps))
     with warnings.catch_warnings():
         # Only pixels need a font on this machine.
-        warnings.filterwarnings("ignore" if options.output.suffix == ".svg" else "error", "Glyph .* missing")
+        warnings.filterwarnings("ignore" if options.output.suffix.lower() == ".svg" else "error", "Glyph .* missing")
         try:
             draw_path(steps, options.output)
         except UserWarning as error:
             raise ValueError(f"No installed font draws this text, so save an .svg instead. {error}") from error
-    print(f"Saved {options.output}")
+    print(printable(f"Saved {options.output}"))

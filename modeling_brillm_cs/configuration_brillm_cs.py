@@ -1,9 +1,12 @@
 """The settings of a BriLLM-CS model."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedConfig
+
+from .ownership import MODEL_TYPE, check_folder
 
 FORMAT_VERSION = 1
 MEMORY_NAMES = ("mean", "sketch", "projection", "learned", "hybrid")
@@ -56,9 +59,8 @@ class Architecture:
 class BrillmCsConfig(PreTrainedConfig, Architecture):
     """An `Architecture`, the size of the graph that a corpus gave it, and the record of the run that trained it."""
 
-    model_type = "brillm_cs"
+    model_type = MODEL_TYPE
     keys_to_ignore_at_inference = ["cache", "last_hidden_state"]
-    _auto_class = "AutoConfig"
 
     num_edges: int = 0
     num_bigrams: int = 0
@@ -66,6 +68,7 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
     eos_token_id: int | None = None
     format_version: int = FORMAT_VERSION
     run: dict[str, Any] | None = None
+    last_training: dict[str, Any] | None = None  # what a resumed run has to match
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
@@ -75,6 +78,14 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
     def published(cls, **settings: Any) -> "BrillmCsConfig":
         """BriLLM as published: the mean memory, position encoding, and the bare norm of the energy as the score."""
         return cls(**{**PUBLISHED, "memory_size": settings.get("hidden_size", cls.hidden_size), **settings})
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        """Write `config.json`, unless the folder has one of another kind."""
+        check_folder(save_directory)
+        os.makedirs(save_directory, exist_ok=True)
+        # The config marks a folder as ours, so it comes before the code that the stock method copies.
+        self.to_json_file(os.path.join(save_directory, "config.json"))
+        super().save_pretrained(save_directory, *args, **kwargs)
 
     @property
     def sketch_size(self) -> int:
@@ -122,3 +133,6 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
                 f"A Hadamard sketch needs a size that is a power of two, and memory_size {self.memory_size} "
                 f"leaves it {size} numbers. Change memory_size{other}."
             )
+
+
+BrillmCsConfig.register_for_auto_class()

@@ -70,14 +70,34 @@ def graph_probabilities(model: BrillmCsForCausalLM, documents: Sequence[Tensor])
     return torch.cat([results[index] for index in range(len(documents))])
 
 
+def _evidence_in_parts(model: BrillmCsForCausalLM, documents: Sequence[Tensor]) -> Iterator[Evidence]:
+    frequencies = model.network.graph.tables()[1].totals.cpu()
+    with tqdm(total=sum(len(document) - 1 for document in documents), desc="Counting", unit="tok", delay=2) as progress:
+        for document in documents:
+            counts, tokens = Counts.empty(model.config, 1, document.device), document.long()
+            for inputs, targets in zip(
+                *(part.split(TOKENS_PER_MIX) for part in (tokens[:-1], tokens[1:])), strict=True
+            ):
+                seen = counts.advance(inputs[None], torch.ones_like(inputs[None], dtype=torch.bool), read=True)[0]
+                yield Evidence(seen[torch.arange(len(targets)), :, targets], *describe(seen, frequencies[inputs]))
+                progress.update(len(targets))
+
+
 def count_evidence(model: BrillmCsForCausalLM, documents: Sequence[Tensor]) -> Evidence:
-    frequencies, parts = model.network.graph.tables()[1].totals.cpu(), []
-    for document in tqdm(documents, desc="Counting", unit="doc", delay=2):
-        counts, tokens = Counts.empty(model.config, 1, document.device), document.long()
-        for inputs, targets in zip(tokens[:-1].split(TOKENS_PER_MIX), tokens[1:].split(TOKENS_PER_MIX), strict=True):
-            seen = counts.advance(inputs[None], torch.ones_like(inputs[None], dtype=torch.bool), read=True)[0]
-            parts.append((seen[torch.arange(len(targets)), :, targets], *describe(seen, frequencies[inputs])))
-    return Evidence(*(torch.cat(column) for column in zip(*parts, strict=True)))
+    return Evidence(*(torch.cat(column) for column in zip(*_evidence_in_parts(model, documents), strict=True)))
+
+
+@torch.no_grad()
+def with_heavy_hitters(
+    model: BrillmCsForCausalLM, documents: Sequence[Tensor], mixtures: dict[str, tuple[Gates, Tensor]]
+) -> dict[str, Tensor]:
+    """Log-probabilities of each (gates, probabilities). The evidence is 220 bytes a token, so none of it is kept."""
+    mixed, start = {name: torch.empty_like(probabilities) for name, (_, probabilities) in mixtures.items()}, 0
+    for evidence in _evidence_in_parts(model, documents):
+        span = slice(start, start := start + len(evidence.counts))
+        for name, (gates, probabilities) in mixtures.items():
+            mixed[name][span] = evidence.mix(gates, probabilities[span])
+    return mixed
 
 
 def fitted_gates(probabilities: Tensor, evidence: Evidence) -> Gates:
@@ -133,11 +153,11 @@ def evaluate(
     if ngrams:
         results[FIVE_GRAMS] = ngrams.probabilities(documents).log()
     if model.config.heavy_hitters:
-        evidence = count_evidence(model, pieces)
-        results[GRAPH_AND_COUNTS] = evidence.mix(copy.deepcopy(model.gates).cpu(), graph)
+        mixtures = {GRAPH_AND_COUNTS: (copy.deepcopy(model.gates).cpu(), graph)}
         if ngrams and gate_documents:
             gates = fitted_gates(ngrams.probabilities(gate_documents), count_evidence(model, gate_documents))
-            results[FIVE_GRAMS_AND_COUNTS] = evidence.mix(gates, results[FIVE_GRAMS].exp())
+            mixtures[FIVE_GRAMS_AND_COUNTS] = gates, results[FIVE_GRAMS].exp()
+        results |= with_heavy_hitters(model, pieces, mixtures)
     perplexities = sorted((perplexity(values), name) for name, values in results.items())
     return {
         "documents": len(documents),

@@ -1,5 +1,6 @@
 """A text's path through the graph: the energy of each step, and of the steps that it could have taken."""
 
+import io
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ from matplotlib.lines import Line2D
 from transformers import PreTrainedTokenizerBase
 
 from .modeling_brillm_cs import BrillmCsForCausalLM
+from .ownership import refuse_to_replace
 
 MAX_TOKENS, MAX_RIVALS, STEPS_PER_PANEL = 512, 20, 16
 CHINESE_FONTS = ("Noto Sans CJK SC", "Source Han Sans SC", "PingFang SC", "Microsoft YaHei", "WenQuanYi Micro Hei")
 TAKEN, RIVAL = "#c2410c", "#64748b"
+CREATOR = "drawn by brillm-cs inspect"  # in a picture's metadata
 
 
 class Edge(NamedTuple):
@@ -67,8 +70,18 @@ def describe_path(steps: list[Step]) -> str:
     return "\n".join(["from\t→ energy, probability, token (* the edge owns a matrix) | rivals", *lines])
 
 
+def check_picture(file: Path) -> None:
+    """Raise unless a picture can be saved as `file` with nothing lost."""
+    if file.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise ValueError(f"{file} must end in .svg, .png or .pdf.")
+    if file.exists() and file.stat().st_size and CREATOR.encode() not in file.read_bytes():
+        refuse_to_replace([file])
+
+
 def draw_path(steps: list[Step], file: str | Path) -> None:
     """Save the picture. An SVG keeps its text as text, so the viewer's own fonts draw any script."""
+    file, picture = Path(file), io.BytesIO()
+    check_picture(file)
     installed = set(font_manager.get_font_names())
     fonts = ["DejaVu Sans", *(font for font in CHINESE_FONTS if font in installed), "sans-serif"]
     gap = max(edge.energy for step in steps for edge in (step.taken, *step.rivals)) / 22
@@ -101,4 +114,5 @@ def draw_path(steps: list[Step], file: str | Path) -> None:
             Line2D([], [], color="black", linestyle=":", label="edge without a matrix of its own"),
         ]
         figure.legend(handles=keys, loc="outside upper center", ncols=3, frameon=False)
-        figure.savefig(file)
+        figure.savefig(picture, format=file.suffix[1:].lower(), metadata={"Creator": CREATOR})
+    file.write_bytes(picture.getvalue())

@@ -1,11 +1,12 @@
 """BriLLM-CS as a transformers model."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin
+from transformers import GenerationConfig, GenerationMixin
 from transformers.utils import ModelOutput
 
 from .backend import kernels_for
@@ -19,6 +20,22 @@ from .pretrained import BrillmCsPreTrainedModel
 from .state import BrillmCsState
 
 TOKENS_PER_MIX = 128  # The experts' counts take 144 kB a token, so they are made and mixed a few tokens at a time.
+# Arguments of `generate` that only the stock loop serves.
+STOCK_ONLY = (
+    "return_dict_in_generate", "cache", "past_key_values", "custom_generate", "synced_gpus", "stop_strings",
+    "token_healing", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "penalty_alpha",
+    "dola_layers", "constraints", "force_words_ids", "prefill_chunk_size",
+)  # fmt: skip
+
+
+def _decode_with_kernels(
+    streamer: Any, model: Any, input_ids: Tensor, logits_processor: list, stopping_criteria: list,
+    generation_config: GenerationConfig, **model_kwargs: Any,
+) -> Tensor:  # fmt: skip
+    first = model(input_ids, model_kwargs.get("attention_mask"), logits_to_keep=1)
+    kernels = kernels_for(model.network.shared_bias)
+    assert kernels is not None
+    return kernels.decode(model, input_ids, first, logits_processor, stopping_criteria, generation_config, streamer)
 
 
 @dataclass
@@ -153,28 +170,32 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
             probabilities
         )
 
-    def _sample(
-        self,
-        input_ids: Tensor,
-        logits_processor: list,
-        stopping_criteria: list,
-        generation_config: Any,
-        synced_gpus: bool = False,
-        streamer: Any = None,
-        **inputs: Any,
+    def generate(
+        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """The kernels' own loop, unless the call wants more than ids or the model's steps depend on their position."""
-        kernels = kernels_for(self.network.shared_bias)
+        """Continue prompts, with the arguments of any transformers model.
+
+        Greedy decoding and sampling run in the kernels' own loop, which has the stock loop's scores.
+
+        Example:
+            >>> model.generate(**tokenizer("The river", return_tensors="pt"), max_new_tokens=40, do_sample=True)
+        """
+        if not args and self._suits_kernels(generation_config, kwargs):
+            kwargs["custom_generate"] = partial(_decode_with_kernels, kwargs.get("streamer"))
+        return super().generate(inputs, generation_config, *args, **kwargs)
+
+    def _suits_kernels(self, generation_config: GenerationConfig | None, kwargs: dict[str, Any]) -> bool:
+        """Not if the call wants more than ids, or if the model's steps depend on their position."""
+        configs = [config for config in (generation_config, self.generation_config) if config is not None]
+
+        def setting(name: str) -> Any:
+            values = kwargs.get(name), *(getattr(config, name, None) for config in configs)
+            return next((value for value in values if value is not None), None)
+
         is_steady = isinstance(self.network.memory, DecayingMemory) and not self.config.position_encoding
-        wants_more = generation_config.return_dict_in_generate or inputs.get("cache") is not None or synced_gpus
-        is_plain = not (
-            self.training or torch.is_autocast_enabled("cpu") or self._forward_hooks or self._forward_pre_hooks
-        )
-        if not kernels or wants_more or not (is_steady and is_plain and inputs["use_cache"]):
-            settings = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer
-            return super()._sample(input_ids, *settings, **inputs)
-        first = self._prefill(input_ids, generation_config, inputs)
-        return kernels.decode(self, input_ids, first, logits_processor, stopping_criteria, generation_config, streamer)
+        is_plain = not (self.training or torch.is_autocast_enabled("cpu") or setting("use_cache") is False)
+        wants_more = (setting("num_beams") or 1) > 1 or any(setting(name) not in (None, False) for name in STOCK_ONLY)
+        return bool(kernels_for(self.network.shared_bias)) and is_steady and is_plain and not wants_more
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, next_sequence_length: int | None = None, **kwargs: Any
@@ -190,3 +211,6 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         if mask is not None:
             inputs["attention_mask"] = mask[:, -new.shape[1] :].to(device)
         return {"input_ids": new.to(device), **inputs}
+
+
+BrillmCsForCausalLM.register_for_auto_class("AutoModelForCausalLM")

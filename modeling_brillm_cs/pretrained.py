@@ -3,9 +3,10 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitInfo, HfApi
+from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .configuration_brillm_cs import BrillmCsConfig
@@ -13,7 +14,6 @@ from .configuration_brillm_cs import BrillmCsConfig
 
 class BrillmCsPreTrainedModel(PreTrainedModel):
     config_class = BrillmCsConfig
-    _auto_class = "AutoModelForCausalLM"
     _no_split_modules = ["BrillmCsForCausalLM"]
     _location: dict[str, Any] | None = None  # where it was loaded from, and so where its tokenizer is
 
@@ -28,9 +28,20 @@ class BrillmCsPreTrainedModel(PreTrainedModel):
     def save_pretrained(
         self, save_directory: str | os.PathLike, *args: Any, quantize: bool = False, **kwargs: Any
     ) -> None:
-        """Save weights, config and code. `quantize` stores the table of matrices in 8 bits."""
+        """Save weights, config and code.
+
+        Args:
+            save_directory: A folder. A file there that an earlier save did not write is never replaced: that raises
+                `FileExistsError` before anything is written.
+            quantize: Store the table of matrices in 8 bits. It loads as floats.
+
+        Example:
+            >>> model.save_pretrained("my-model", quantize=True)
+        """
         name = "modeling_brillm_cs.BrillmCsForCausalLM"
         self.config.auto_map = {"AutoModel": name, "AutoModelForCausalLM": name}
+        if self.should_save_on_this_rank(kwargs.get("is_main_process", args[0] if args else True)):
+            self.config.save_pretrained(save_directory)
         if quantize:
             table = {f"network.edges.{key}": value for key, value in self.network.edges.quantized().items()}
             kwargs["state_dict"] = {**(kwargs.get("state_dict") or self.state_dict()), **table}
@@ -48,9 +59,19 @@ class BrillmCsPreTrainedModel(PreTrainedModel):
         create_pr: bool = False,
         max_shard_size: int | str = "50GB",
         tags: Sequence[str] | None = None,
-        **commit: Any,
+        commit_message: str | None = None,
+        commit_description: str | None = None,
     ) -> CommitInfo:
-        """Upload weights, code, tokenizer and card in one commit. The tokenizer defaults to the one saved with it."""
+        """Upload weights, code, tokenizer and card in one commit.
+
+        Args:
+            repo_id: The repository, which is created if it is missing.
+            tokenizer: By default, the one that was saved beside the model.
+            quantize: Store the table of matrices in 8 bits. The other arguments are those of any transformers model.
+
+        Example:
+            >>> model.push_to_hub("me/my-model", private=True)
+        """
         if tokenizer is None:
             tokenizer = self._saved_tokenizer(token)
         api = HfApi(token=token)
@@ -66,9 +87,16 @@ class BrillmCsPreTrainedModel(PreTrainedModel):
                 pass  # Code from the Hub has no template, so the repository keeps the card that it has.
             else:
                 write_card(self, folder, repo_id, [*(self.model_tags or ()), *(tags or ())])
-            return api.upload_folder(
-                repo_id=repo_id, folder_path=folder, revision=revision, create_pr=create_pr, **commit
-            )
+            # The upload is slow, so it reads from memory: a kill during it leaves no folder behind.
+            files = [CommitOperationAdd(file.name, file.read_bytes()) for file in sorted(Path(folder).iterdir())]
+        return api.create_commit(
+            repo_id,
+            files,
+            commit_message=commit_message or "Upload model",
+            commit_description=commit_description,
+            revision=revision,
+            create_pr=create_pr,
+        )
 
     def _saved_tokenizer(self, token: bool | str | None) -> PreTrainedTokenizerBase:
         advice = "No tokenizer was saved with this model. Pass it: push_to_hub(repo_id, tokenizer=tokenizer)."

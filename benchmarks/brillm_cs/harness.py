@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PrinterCallback
 
 from modeling_brillm_cs import BrillmCsForCausalLM
+from modeling_brillm_cs.ownership import refuse_to_replace
 from modeling_brillm_cs.sources import read_documents
 from modeling_brillm_cs.training.corpus import Windows, encode, hold_out
 from modeling_brillm_cs.training.trainer import BrillmCsTrainer, BrillmCsTrainingArguments
@@ -49,6 +50,8 @@ def results_file(name: str) -> Path:
 
 
 def save_results(file: Path, results: dict[str, Any]) -> None:
+    if file.exists() and b'"machine": {' not in file.read_bytes():
+        refuse_to_replace([file])
     machine = {
         "architecture": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),

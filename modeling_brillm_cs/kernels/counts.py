@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from ..heavy_hitters import (
+from ..experts import (
     EMPTY,
     HASH_MODULUS,
     HASH_MULTIPLIER,

@@ -16,9 +16,7 @@ from transformers import (
     TopKLogitsWarper,
 )
 
-from ..graph import NO_ROW
-from ..heavy_hitters import NUM_EXPERTS, NUM_FEATURES
-from ..state import BrillmCsState
+from ..experts import NUM_EXPERTS, NUM_FEATURES
 from . import counts as count_kernels
 from . import edges as edge_kernels
 
@@ -44,7 +42,7 @@ def affine(function: Callable[[Tensor], Tensor], inputs: int) -> Callable[[Array
 class Stepper:
     """The model's `forward` for one token in every row. Its memory must be linear, and the same at every position."""
 
-    def __init__(self, model: Any, state: BrillmCsState) -> None:
+    def __init__(self, model: Any, state: Any) -> None:
         network, config = model.network, model.config
         self.config, self.network, rows = config, network, len(state.node)
         width, size, (edges, prior) = config.hidden_size, config.memory_size, network.graph.tables()
@@ -87,7 +85,7 @@ class Stepper:
         """Read one token in each row, and return the logits that follow."""
         wanted = self.node * self.config.vocab_size + tokens
         found = self.edge_keys.searchsorted(wanted)
-        rows = np.array([np.where(self.edge_keys[found] == wanted, found, NO_ROW), self.node_rows[self.node]]).T.copy()
+        rows = np.array([np.where(self.edge_keys[found] == wanted, found, -1), self.node_rows[self.node]]).T.copy()
         energy = gelu(self.drive(rows) + self.targets[tokens]) + self.vectors[tokens]
         self.node, self.signal = tokens, self.write(np.concatenate([self.memory, energy], axis=1))
         self.memory = self.signal
@@ -176,7 +174,7 @@ def decode(
             scores = change(ids, scores)
         tokens = draw(scores) if config.do_sample else scores.argmax(axis=1)
         if pads and finished.any():
-            tokens[finished] = int(config._pad_token_tensor)
+            tokens[finished] = np.ravel(config.eos_token_id if config.pad_token_id is None else config.pad_token_id)[0]
         ids = np.concatenate([ids, tokens[:, None]], axis=1)
         if streamer is not None:
             streamer.put(torch.from_numpy(tokens))

@@ -1,13 +1,13 @@
-"""The kernels as functions of CPU tensors."""
+"""The kernels as functions of CPU tensors. The model calls them, so they know its tuples only by their fields."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..graph import Links, Prior
-from ..heavy_hitters import NUM_EXPERTS, NUM_FEATURES, Counts
+from ..experts import NUM_EXPERTS, NUM_FEATURES
 from . import counts as count_kernels
 from . import edges as edge_kernels
 from .decoding import decode as decode
@@ -39,7 +39,7 @@ def transposed_product(table: Tensor, rows: Tensor, gradients: Tensor) -> Tensor
 
 
 def all_strengths(
-    table: Tensor, edges: Links, target_bias: Tensor, sources: Tensor, signals: Tensor, drives: Tensor
+    table: Tensor, edges: Any, target_bias: Tensor, sources: Tensor, signals: Tensor, drives: Tensor
 ) -> Tensor:
     out = _empty(sources.shape[0], target_bias.shape[0])
     arrays = _arrays([table, edges.starts, edges.targets, target_bias, sources, signals.float(), drives.float()])
@@ -65,7 +65,7 @@ def update_rows(table: Tensor, squares: Tensor, factors: tuple[Tensor, ...], rat
     edge_kernels.update_rows(table.detach().numpy(), squares.numpy(), *_arrays(factors), rate, decay, _lanes(table))
 
 
-def advance_counts(counts: Counts, tokens: Tensor, mask: Tensor, read: bool) -> Tensor:
+def advance_counts(counts: Any, tokens: Tensor, mask: Tensor, read: bool) -> Tensor:
     out = _empty(tokens.shape[0], tokens.shape[1] * read, NUM_EXPERTS, counts.unigrams.shape[1])
     count_kernels.advance(tuple([tensor.numpy() for tensor in counts]), *_arrays([tokens, mask]), out)
     return torch.from_numpy(out)
@@ -83,7 +83,7 @@ def mix(logits: Tensor, probabilities: Tensor, counts: Tensor, totals: Tensor) -
     return torch.from_numpy(out)
 
 
-def prior_after(prior: Prior, sources: Tensor) -> Tensor:
+def prior_after(prior: Any, sources: Tensor) -> Tensor:
     out, links = _empty(sources.shape[0], prior.unigram.shape[0]), prior.links
     count_kernels.prior_after(
         *_arrays([links.starts, links.targets, prior.mass, prior.backoff, prior.unigram, sources]), out

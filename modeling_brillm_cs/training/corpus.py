@@ -1,6 +1,8 @@
 """Token streams: encoding documents, holding some out, and cutting the rest into training windows."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -8,22 +10,52 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from ..sources import read_documents
+
 CHARACTERS_PER_BATCH = 500_000
 MAX_HELD_OUT = 160_000
+MAX_EVALUATION_CHARACTERS = 20_000_000
+MAX_BYTES_PER_CHARACTER = 8  # JSON spells a Chinese character in six.
+PIECE_START = re.compile("[ \u4e00-\u9fa5]|(?<!\n)\n")  # No token reaches across these places.
+
+
+def read_at_most(characters: int, source: str, column: str, split: str) -> list[str]:
+    """`read_documents`, for a job whose time or memory allows only so much text."""
+    too_much = f"{source} is too large: this takes at most {characters:,} characters. Give it a sample of the text."
+    if Path(source).is_file() and Path(source).stat().st_size > characters * MAX_BYTES_PER_CHARACTER:
+        raise ValueError(too_much)
+    texts = read_documents(source, column, split)
+    if sum(map(len, texts)) > characters:
+        raise ValueError(too_much)
+    return texts
+
+
+def _parts(text: str) -> Iterator[str]:
+    """The tokenizer takes about a hundred bytes a character, so it gets a long text in parts."""
+    start = 0
+    while cut := PIECE_START.search(text, start + CHARACTERS_PER_BATCH):
+        yield text[start : cut.start()]
+        start = cut.start()
+    yield text[start:]
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[Tensor]:
-    """Each document's ids, after the end token that stands between documents."""
-    documents: list[Tensor] = []
-    batch, size = [], 0
-    for number, text in enumerate(tqdm(texts, desc="Tokenizing", unit="doc", delay=2), 1):
-        batch.append(text)
-        size += len(text)
-        if size >= CHARACTERS_PER_BATCH or number == len(texts):
-            for encoding in tokenizer.backend_tokenizer.encode_batch_fast(batch):
-                documents.append(torch.tensor([tokenizer.eos_token_id, *encoding.ids], dtype=torch.int32))
-            batch, size = [], 0
-    return documents
+    """Each text's ids, after the end token that stands between documents.
+
+    Example:
+        >>> documents = encode(tokenizer, ["One text.", "Another."])
+    """
+    documents = [[torch.tensor([tokenizer.eos_token_id], dtype=torch.int32)] for _ in texts]
+    parts = [(document, part) for document, text in zip(documents, texts, strict=True) for part in _parts(text)]
+    start = size = 0
+    for end, (_, part) in enumerate(tqdm(parts, desc="Tokenizing", unit="text", delay=2), 1):
+        size += len(part)
+        if size >= CHARACTERS_PER_BATCH or end == len(parts):
+            owners, batch = zip(*parts[start:end], strict=True)
+            for document, encoding in zip(owners, tokenizer.backend_tokenizer.encode_batch_fast(batch), strict=True):
+                document.append(torch.tensor(encoding.ids, dtype=torch.int32))
+            start, size = end, 0
+    return [torch.cat(document) for document in documents]
 
 
 def hold_out(documents: Sequence[Tensor], share: float) -> tuple[Tensor, list[Tensor], list[Tensor]]:

@@ -1,6 +1,7 @@
 """The `Trainer` whose step costs what the edges that it touches cost."""
 
-import json
+import copy
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,21 +12,23 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
-from transformers import Trainer, TrainingArguments
-from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy
+from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import HubStrategy
 
 from ..configuration_brillm_cs import option
 from ..graph import check_ids
 from ..modeling_brillm_cs import BrillmCsForCausalLM
+from ..ownership import TOKENIZER_FILES, WEIGHT_FILES, check_folder, refuse_to_replace
 from .objective import RowGradients, backpropagate
 from .optimizer import GraphOptimizer
+from .resuming import check_same_run, foreign_checkpoints, last_complete_checkpoint
 from .sampling import RivalSampler
 
 RECIPE_FIELDS = (
     "num_train_epochs", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "quantize",
     "learning_rate", "shared_learning_rate", "edge_learning_rate", "lr_scheduler_type", "warmup_steps", "max_grad_norm",
     "weight_decay", "edge_weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "num_rivals", "signal_dropout",
+    "lr_scheduler_kwargs", "data_seed", "dataloader_drop_last", "train_sampling_strategy",
 )  # fmt: skip
 
 
@@ -53,16 +56,28 @@ class BrillmCsTrainingArguments(TrainingArguments):
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         super().__post_init__()
 
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide the weights, for one process to reproduce them."""
+        recipe = {name: value for name, value in self.to_dict().items() if name in RECIPE_FIELDS}
+        return {**recipe, "per_device_train_batch_size": self.per_device_train_batch_size * self.world_size}
 
-def last_complete_checkpoint(folder: str | Path) -> str | None:
-    """The newest checkpoint that was saved to its end. The trainer's state is the last file written."""
-    found = []
-    for path in Path(folder).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}"):
-        try:
-            found.append((json.loads(path.read_bytes())["global_step"], str(path.parent)))
-        except json.JSONDecodeError:
-            continue
-    return max(found)[1] if found else None
+
+def digest(dataset: Any) -> str | None:
+    """Identifies a dataset by its length and a thousand evenly spaced rows. A stream of rows cannot be read twice."""
+    if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
+        return None
+    found = hashlib.sha256(str(len(dataset)).encode())
+    for index in range(0, len(dataset), max(1, len(dataset) // 1000)):
+        found.update(str(torch.as_tensor(dataset[index].get("input_ids", ())).tolist()).encode())
+    return found.hexdigest()[:16]
+
+
+class PushAtEachSave(TrainerCallback):
+    def __init__(self, trainer: "BrillmCsTrainer") -> None:
+        self.trainer = trainer
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.trainer.push_to_hub(f"Training in progress, step {state.global_step}")
 
 
 def gather_rows(local: RowGradients) -> list[RowGradients]:
@@ -95,7 +110,13 @@ class BrillmCsTrainer(Trainer):
             raise ValueError("BrillmCsTrainer trains in float32: load the model so, and leave fp16 and bf16 off.")
         if args.num_rivals < 2 or not 0 <= args.signal_dropout < 1:
             raise ValueError("num_rivals must be at least 2, and signal_dropout at least 0 and below 1.")
+        pushes_each_save = args.push_to_hub and args.hub_strategy != HubStrategy.END
+        if pushes_each_save:  # The stock way would upload all of output_dir.
+            args = copy.copy(args)
+            args.hub_strategy = HubStrategy.END
         super().__init__(model=model, args=args, **kwargs)
+        if pushes_each_save:
+            self.add_callback(PushAtEachSave(self))
         self.sampler = RivalSampler(*model.network.graph.tables(), args.num_rivals, model.config.bigram_prior)
         self.measures: dict[str, float] = defaultdict(float)
 
@@ -130,10 +151,11 @@ class BrillmCsTrainer(Trainer):
         if batches and loader.end_of_dataloader and loader.remainder > 0:
             real = loader.remainder - self.args.process_index * self.args.train_batch_size
             batches[-1]["labels"][max(real, 0) :] = -100
-        return batches, self._get_num_items_in_batch(batches, device)
+        items = torch.tensor(sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches), device=device)
+        return batches, self.accelerator.reduce(items, "sum") if batches else None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
-        inputs, network = self._prepare_inputs(inputs), self.model.network
+        inputs, network = {name: value.to(self.args.device) for name, value in inputs.items()}, self.model.network
         mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
         tokens, labels = inputs["input_ids"] * mask, inputs["labels"]
         check_ids(tokens, network.config.vocab_size)
@@ -156,7 +178,8 @@ class BrillmCsTrainer(Trainer):
             self.graph_optimizer.pending = gather_rows(RowGradients.join(self.graph_optimizer.pending))
             for gradient in gradients:
                 distributed.all_reduce(gradient)
-        torch._foreach_div_(gradients, items)
+        for gradient in gradients:
+            gradient /= items
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and (tokens := self.measures.pop("tokens", 0)):
@@ -165,21 +188,37 @@ class BrillmCsTrainer(Trainer):
         super().log(logs, start_time)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
-        """`resume_from_checkpoint=True` passes over a checkpoint whose saving was cut short."""
+        """Train, or continue a run.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the last one that was saved to its end.
+                One that had other data or settings is refused.
+
+        Example:
+            >>> trainer.train(resume_from_checkpoint=True)
+        """
+        if self.args.save_strategy != "no":
+            refuse_to_replace(foreign_checkpoints(self.args.output_dir))
+        self.model.config.last_training = {**self.args.recipe(), "sample of the data": digest(self.train_dataset)}
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
                 raise ValueError(f"{self.args.output_dir} holds no complete checkpoint to resume from.")
+        if resume_from_checkpoint:
+            check_same_run(resume_from_checkpoint, self.model.config)
+        self.accelerator.wait_for_everyone()
         return super().train(resume_from_checkpoint, **kwargs)
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # Every process's files must be whole before the state marks them so.
-
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        super()._save(output_dir, state_dict)
-        # A pickle that holds local paths, and that resuming does not read.
-        Path(output_dir or self.args.output_dir, TRAINING_ARGS_NAME).unlink(missing_ok=True)
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model and the tokenizer, without the stock pickle of the arguments, which holds local paths."""
+        folder = output_dir or self.args.output_dir
+        if self.args.should_save:
+            check_folder(folder, [*WEIGHT_FILES, *(TOKENIZER_FILES if self.processing_class else ())])
+            self.model.save_pretrained(folder)
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub("Model save")
 
     def push_to_hub(
         self,
@@ -204,7 +243,3 @@ class BrillmCsTrainer(Trainer):
             tags=[tags] if isinstance(tags := kwargs.get("tags"), str) else tags,
             commit_message=commit_message,
         )
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.args.hub_strategy != HubStrategy.END:
-            self.push_to_hub(f"Training in progress, step {self.state.global_step}")

@@ -1,7 +1,6 @@
 """The whole job: tokenizer, graph, weights, gates, evaluation and card."""
 
 import hashlib
-import json
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,15 +8,17 @@ from typing import Any
 
 from transformers import default_data_collator, set_seed
 
-from ..card import fingerprint, write_card
+from ..card import check_card, fingerprint, write_card
 from ..configuration_brillm_cs import Architecture, BrillmCsConfig, option
 from ..evaluation import evaluate, fit_gates
 from ..modeling_brillm_cs import BrillmCsForCausalLM
 from ..ngrams import KneserNey
+from ..ownership import TOKENIZER_FILES, WEIGHT_FILES, check_folder, holds_our_config
 from ..sources import is_hub_id, read_documents
-from .corpus import Windows, encode, hold_out
+from .corpus import MAX_EVALUATION_CHARACTERS, Windows, encode, hold_out, read_at_most
+from .resuming import check_same_run, checkpoints_in, last_complete_checkpoint
 from .tokenizer import train_tokenizer
-from .trainer import RECIPE_FIELDS, BrillmCsTrainer, BrillmCsTrainingArguments, last_complete_checkpoint
+from .trainer import BrillmCsTrainer, BrillmCsTrainingArguments
 
 MAX_CONTROL_TOKENS = 50_000_000  # Counting 5-grams takes about 100 bytes a token.
 
@@ -41,20 +42,18 @@ class Job:
     example_prompt: str = option("The", "For the card: the prompt in its usage snippet.")
 
 
+def _is_finished(folder: Path) -> bool:
+    """The weights are the last file of a run, and appear whole or not at all."""
+    return holds_our_config(folder) and (folder / "model.safetensors").exists()
+
+
 def _check_output(folder: Path, resume: bool) -> None:
-    if folder.exists() and any(folder.iterdir()) and not (resume and any(folder.glob("checkpoint-*"))):
-        raise ValueError(f"{folder} is not empty. Choose another output_dir, or continue a run there with --resume.")
-
-
-def _check_same_run(checkpoint: str, config: BrillmCsConfig) -> None:
-    def flatten(saved: dict[str, Any]) -> dict[str, Any]:
-        settings = {name: saved.get(name) for name in asdict(Architecture())}
-        run = saved.get("run") or {}
-        return {**settings, **run.get("recipe", {}), "data": run.get("data", {}).get("sha256")}
-
-    before, now = flatten(json.loads(Path(checkpoint, "config.json").read_bytes())), flatten(config.to_dict())
-    if changed := [name for name, value in now.items() if before.get(name) != value]:
-        raise ValueError(f"Cannot resume from {checkpoint}: this run differs from it in {', '.join(changed)}.")
+    check_folder(folder, [*WEIGHT_FILES, *TOKENIZER_FILES])
+    check_card(folder)
+    is_a_run = checkpoints_in(folder) or holds_our_config(folder)
+    if folder.exists() and any(folder.iterdir()) and not (resume and is_a_run):
+        advice = ", or continue its run with --resume" if is_a_run and not _is_finished(folder) else ""
+        raise ValueError(f"{folder} is not empty. Choose another output_dir{advice}.")
 
 
 def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments) -> dict[str, Any] | None:
@@ -63,16 +62,16 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
     if job.sequence_length < 1:
         raise ValueError(f"sequence_length must be at least 1, not {job.sequence_length}.")
     _check_output(folder, job.resume or bool(args.resume_from_checkpoint))
+    eval_texts = []
+    if job.eval_data:
+        eval_texts = read_at_most(MAX_EVALUATION_CHARACTERS, job.eval_data, job.text_column, job.eval_split)
     texts = read_documents(job.data, job.text_column, job.split)
-    eval_texts = read_documents(job.eval_data, job.text_column, job.eval_split) if job.eval_data else []
     tokenizer = train_tokenizer(texts, config.vocab_size)
     stream, gate_documents, test_documents = hold_out(encode(tokenizer, texts), job.held_out)
     if eval_texts:
         gate_documents, test_documents = gate_documents + test_documents, encode(tokenizer, eval_texts)
 
     hub_id = job.data.partition(":")[0] if is_hub_id(job.data) else None
-    recipe = {name: value for name, value in args.to_dict().items() if name in RECIPE_FIELDS}
-    recipe["per_device_train_batch_size"] *= args.world_size  # so that one process reproduces the run
     config.run = {
         "data": {
             "name": job.data_name or hub_id or "a local corpus",
@@ -82,14 +81,16 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
             "tokens": len(stream),
             "sha256": hashlib.sha256(stream.numpy().data).hexdigest()[:16],
         },
-        "recipe": {**recipe, "sequence_length": job.sequence_length, "held_out": job.held_out},
+        "recipe": {**args.recipe(), "sequence_length": job.sequence_length, "held_out": job.held_out},
         "license": job.model_license,
         "example_prompt": job.example_prompt,
     }
     config.vocab_size = len(tokenizer)
     config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
-    if checkpoint := args.resume_from_checkpoint or (last_complete_checkpoint(folder) if job.resume else None):
-        _check_same_run(checkpoint, config)
+    if _is_finished(folder):
+        check_same_run(folder, config)
+        raise ValueError(f"{folder} holds a finished model, so there is nothing to resume. Choose another output_dir.")
+    checkpoint = args.resume_from_checkpoint or (last_complete_checkpoint(folder) if job.resume else None)
 
     set_seed(args.seed)
     model = BrillmCsForCausalLM.from_corpus(config, stream)
@@ -113,9 +114,10 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
     results = evaluate(model, test_documents, ngrams, gate_documents)
     results["text"] = "separate evaluation text" if eval_texts else "a held-out slice of the data"
     model.config.run |= {"results": results, "fingerprint": fingerprint(model), "training_cpu_seconds": seconds}
-    model.save_pretrained(folder, quantize=args.quantize)
+    model.config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     write_card(model, folder, args.hub_model_id or folder.absolute().name)
+    model.save_pretrained(folder, quantize=args.quantize)
     if args.push_to_hub:
         trainer.push_to_hub()
     return results

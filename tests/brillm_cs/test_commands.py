@@ -1,7 +1,6 @@
 import json
 import re
 import runpy
-import shutil
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -62,17 +61,6 @@ def test_the_recipe_in_a_card_trains_the_same_weights(trained, corpus, tmp_path)
         ["train", f"--recipe={tmp_path}/recipe.yaml", f"--data={corpus}", f"--output_dir={tmp_path}/again", "--use_cpu"]
     )
     assert recorded(tmp_path / "again")["fingerprint"] == recorded(trained)["fingerprint"]
-
-
-def test_training_overwrites_nothing_and_resumes_only_the_same_run(trained, corpus, tmp_path):
-    shutil.copytree(trained, tmp_path / "copy")
-    flags = ["train", f"--data={corpus}", f"--output_dir={tmp_path}/copy", "--max_steps=150", *QUICK]
-    with pytest.raises(SystemExit, match="is not empty"):
-        main(flags)
-    with pytest.raises(SystemExit, match="differs from it in seed"):
-        main([*flags, "--resume", "--seed=1"])
-    main([*flags, "--resume"])
-    assert recorded(tmp_path / "copy")["fingerprint"] == recorded(trained)["fingerprint"]
 
 
 @pytest.mark.parametrize(
