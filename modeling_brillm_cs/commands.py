@@ -19,7 +19,7 @@ from .terminal import COMMANDS, Parser, printable
 MAX_CONTROL_CHARACTERS = 50_000_000
 
 
-class RecipeParser(Parser, HfArgumentParser):
+class RecipeParser(HfArgumentParser, Parser):
     pass
 
 
