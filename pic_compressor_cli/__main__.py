@@ -2,16 +2,35 @@
 
 import argparse
 import importlib
+import logging
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any, NoReturn
 
 from .options import COMMANDS
 from .parsing import add_options, read_recipe
+from .terminal import Warnings, printable, say
+
+EXTRAS = {  # for each command, the modules that it needs and the extra that brings each
+    "train": {"datasets": "train", "psutil": "train", "evaluate": "evaluate"},
+    "evaluate": {"datasets": "evaluate", "evaluate": "evaluate"},
+    "inspect": {"matplotlib": "plots"},
+}
+PATHS = ("files", "file", "document", "store", "output", "history", "data", "json", "cache", "output_dir", "model")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="pic-compressor", description="Compress text into a memory that a frozen language model reads."
     )
     commands = parser.add_subparsers(dest="command", required=True)
@@ -29,17 +48,57 @@ def main(argv: Sequence[str] | None = None) -> int:
         for library in ("HUB", "DATASETS"):
             os.environ.setdefault(f"HF_{library}_DISABLE_PROGRESS_BARS", "1")
     try:
+        check_extras(name)
         extra = []
         if name == "train":
             from_recipe, for_trainer = parsers[name].parse_known_args(read_recipe(values.get("config")))
             values, extra = {**vars(from_recipe), **values}, [for_trainer + unknown]
-        importlib.import_module(f"{__package__}.{name}").run(COMMANDS[name](**values), *extra)
+        check_paths(values)
+        with printed_warnings(), tidy_termination():
+            importlib.import_module(f"{__package__}.{name}").run(COMMANDS[name](**values), *extra)
     except (ValueError, OSError) as error:
-        print(f"pic-compressor: {' '.join(str(error).split())}", file=sys.stderr)
+        say(f"pic-compressor: {' '.join(str(error).split())}")
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def check_extras(command: str) -> None:
+    missing = {extra for module, extra in EXTRAS.get(command, {}).items() if find_spec(module) is None}
+    if missing:
+        raise ValueError(f"{command} needs more packages: pip install 'brillm-pic[{','.join(sorted(missing))}]'")
+
+
+def check_paths(values: dict[str, Any]) -> None:
+    """An unset shell variable gives an empty path, which Python takes for the current folder."""
+    for name in PATHS:
+        given = values.get(name)
+        if "" in (given if isinstance(given, list) else [given]):
+            raise ValueError(f"The path given for {name} is empty, so nothing was done.")
+
+
+@contextmanager
+def printed_warnings() -> Iterator[None]:
+    logger, handler = logging.getLogger("pic_compressor"), Warnings(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def tidy_termination() -> Iterator[None]:
+    """SIGTERM unwinds as Ctrl-C does, so that drafts and locks are removed."""
+    if threading.current_thread() is not threading.main_thread():  # which alone may set a handler
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """`pic-compressor ask`"""
 
-import tempfile
 from pathlib import Path
 
 from pic_compressor import Memory, MemoryStore, PicCompressorModel
@@ -9,8 +8,10 @@ from pic_compressor.model.window import check_sizes
 from pic_compressor.store import Answer
 from pic_compressor.store.folders import is_store, sync
 
-from .inputs import compress_inputs, load_model, read_inputs, say
+from .index import report
+from .inputs import compress_inputs, load_model, read_inputs
 from .options import AskOptions
+from .terminal import printable, say, show
 
 WHOLE_TOKENS = 512  # past this many, the segments that match answer better than the whole text does
 HIERARCHY_SHARE = 4  # a text too long for the window is compressed into this part of it
@@ -18,7 +19,7 @@ HIERARCHY_SHARE = 4  # a text too long for the window is compressed into this pa
 
 def run(options: AskOptions) -> None:
     if any(Path(name).is_dir() for name in options.files):
-        return show(ask_folder(options))
+        return show_answer(ask_folder(options))
     inputs, model = read_inputs(options.files), load_model(options)
     tokens = [len(model.source_layout.ids(item)) if isinstance(item, str) else item.num_tokens for item in inputs]
     texts = {name: item for name, item in zip(options.files, inputs, strict=True) if isinstance(item, str)}
@@ -27,16 +28,15 @@ def run(options: AskOptions) -> None:
     if options.method == "retrieve" or (options.method == "auto" and is_plain and sum(tokens) > WHOLE_TOKENS):
         if has_memories or options.slots is not None:
             raise ValueError("--method retrieve searches text: it takes neither saved memories nor --slots.")
-        with tempfile.TemporaryDirectory() as scratch:
-            store = MemoryStore(scratch, model, options.ratio, compress=False)
-            for name, text in texts.items():
-                store.add(name, text)
-            answer = ask_store(store, options)
+        store = MemoryStore(None, model, options.ratio, compress=False)
+        for name, text in texts.items():
+            store.add(printable(name), text)
+        answer = ask_store(store, options)
         if answer.sources or options.method == "retrieve":
-            return show(answer)
+            return show_answer(answer)
         say("No segment shares a word with the question, so the whole text is read.")
     context = inputs if options.uncompressed else whole(model, inputs, tokens, options, may_shrink=is_plain)
-    print(model.ask(options.question, context, options.max_new_tokens, options.instruction))
+    show(model.ask(options.question, context, options.max_new_tokens, options.instruction))
 
 
 def whole(
@@ -64,11 +64,11 @@ def ask_folder(options: AskOptions) -> Answer:
     model = load_model(options)
     if is_store(options.files[0]):
         return ask_store(MemoryStore(options.files[0], model, options.ratio), options)
-    with tempfile.TemporaryDirectory() as scratch:
-        store = MemoryStore(scratch, model, options.ratio, compress=False)
-        for problem in sync(store, options.files).refused:
-            say(f"Passed over: {problem}")
-        return ask_store(store, options)
+    store = MemoryStore(None, model, options.ratio, compress=False)
+    report(sync(store, options.files))
+    if not len(store):
+        raise ValueError(f"{options.files[0]} holds no file that could be read.")
+    return ask_store(store, options)
 
 
 def ask_store(store: MemoryStore, options: AskOptions) -> Answer:
@@ -76,9 +76,10 @@ def ask_store(store: MemoryStore, options: AskOptions) -> Answer:
     return store.ask(options.question, options.max_new_tokens, read, instruction=options.instruction)
 
 
-def show(answer: Answer) -> None:
+def show_answer(answer: Answer) -> None:
     if not answer.sources:
         raise ValueError("Nothing matches the question: no document shares a word with it.")
-    print(answer.text, flush=True)
+    show(answer.text)
     for source in answer.sources:
-        say(f"Source: {source.document_id}, characters {source.start} to {source.end}")
+        caveat = " (a stored copy: the file is out of reach)" if source.out_of_reach else ""
+        say(f"Source: {source.document_id}, characters {source.start} to {source.end}{caveat}")

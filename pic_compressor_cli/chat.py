@@ -1,18 +1,32 @@
 """`pic-compressor chat`"""
 
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from pic_compressor import Chat, MemoryStore
+from pic_compressor.model.saving import claim
+from pic_compressor.model.tensor_file import check_destination
 from pic_compressor.store.folders import is_store
 
-from .inputs import load_model, read_inputs, say
+from .inputs import load_model, read_inputs
 from .options import ChatOptions
+from .terminal import say, show
 
 
 def run(options: ChatOptions) -> None:
-    chat = open_chat(options)
+    with ExitStack() as held:
+        if options.history:
+            check_destination(options.history, "chat")
+            file = Path(options.history).resolve()
+            try:
+                held.enter_context(claim(file.parent, f"{file.name}/chat", wait=1))
+            except TimeoutError:
+                raise ValueError(f"Another chat is using {options.history}. End it, or name another file.") from None
+        talk(open_chat(options), options)
+
+
+def talk(chat: Chat, options: ChatOptions) -> None:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
@@ -23,7 +37,7 @@ def run(options: ChatOptions) -> None:
 
 
 def open_chat(options: ChatOptions) -> Chat:
-    if options.history and Path(options.history).exists():
+    if options.history and Path(options.history).exists() and Path(options.history).stat().st_size:
         chat = Chat.load(options.history, load_model(options))
         settings = {name: getattr(options, name) for name in ("system", "budget", "ratio")}
         for name, value in settings.items():
@@ -44,7 +58,7 @@ def open_chat(options: ChatOptions) -> Chat:
 
 def is_about(chat: Chat, name: str) -> bool:
     if isinstance(chat.document, MemoryStore):
-        return chat.document.path.resolve() == Path(name).resolve()
+        return chat.document.path == Path(name).resolve()
     (given,) = read_inputs([name])
     return getattr(given, "spans", given) == getattr(chat.document, "spans", chat.document)
 
@@ -53,9 +67,9 @@ def reply(chat: Chat, message: str, options: ChatOptions) -> None:
     try:
         with closing(chat.stream(message, options.max_new_tokens)) as pieces:
             for piece in pieces:
-                print(piece, end="", flush=True)
+                show(piece, end="")
     except KeyboardInterrupt:
-        say("\n(dropped)")
-    print(flush=True)
+        say("", "(dropped)")
+    show("")
     if options.history:
         chat.save(options.history)

@@ -1,23 +1,20 @@
 """`pic-compressor compress`"""
 
-import sys
-from pathlib import Path
-
 from pic_compressor import Memory
-from pic_compressor.model.memory import MEMORY_VERSION
+from pic_compressor.model.tensor_file import check_destination
 
-from .inputs import check_replaceable, compress_inputs, load_model, read_inputs
+from .inputs import compress_inputs, load_model, read_inputs
 from .options import CompressOptions
+from .terminal import say
 
 
 def run(options: CompressOptions) -> None:
     if options.output is None and (len(options.files) > 1 or options.files == ["-"]):
         raise ValueError("Name the memory file with --output.")
-    output = Path(options.output or f"{options.files[0]}.memory")
-    if output.suffix != ".memory":
-        check_replaceable(output, "memory", MEMORY_VERSION)
+    output = options.output or f"{options.files[0]}.memory"
+    check_destination(output, "memory")
     inputs = read_inputs(options.files)
     memory = Memory.join(compress_inputs(load_model(options), inputs, options.ratio, options.slots))
     memory.save(output)
     size = f"{len(memory):,} slots, {memory.nbytes / 1e6:.2f} MB"
-    print(f"{output}: {memory.num_tokens:,} tokens in {size}", file=sys.stderr)
+    say(f"{output}: {memory.num_tokens:,} tokens in {size}")

@@ -1,6 +1,8 @@
 """`pic-compressor evaluate`"""
 
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 from pic_compressor.evaluation import (
@@ -10,16 +12,21 @@ from pic_compressor.evaluation import (
     join_passages,
     sample_passages,
 )
+from pic_compressor.model.card import CARD_NAME, RECORD_NAME
+from pic_compressor.model.checkpoint_folder import check_names, read_json
 from pic_compressor.model.results import table
+from pic_compressor.model.saving import check_replaceable, replacing
 
 from . import sources
 from .inputs import load_model
 from .options import EvaluateOptions
+from .terminal import show
+
+RESULT = "an evaluation's result"
 
 
 def run(options: EvaluateOptions) -> None:
-    if options.add_to_card and not Path(options.model).is_dir():
-        raise ValueError("--add_to_card needs a folder as --model.")
+    check_outputs(options)
     if options.metric == "divergence":
         texts = sources.texts(options, "validation")
     else:
@@ -31,11 +38,40 @@ def run(options: EvaluateOptions) -> None:
     if options.metric == "divergence":
         result = evaluate_divergence(model, texts, ratio)
     else:
-        result = evaluate_answers(model, passages, ratio, options.cache or default_cache(), options.max_new_tokens)
-    print(table(result))
+        cache = Path(options.cache or default_cache())
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        cache.touch(mode=0o600)  # answers quote the data
+        result = evaluate_answers(model, passages, ratio, cache, options.max_new_tokens)
+    show(table(result))
     if options.json:
-        Path(options.json).parent.mkdir(parents=True, exist_ok=True)
-        Path(options.json).write_text(json.dumps(result, indent=1) + "\n")
+        with replacing(options.json, RESULT, is_result) as draft:
+            draft.write_text(json.dumps(result, indent=1) + "\n")
     if options.add_to_card:
         model.record_result(options.add_to_card, result)
         model.save_card(options.model)
+
+
+def check_outputs(options: EvaluateOptions) -> None:
+    if options.add_to_card:
+        if not Path(options.model).is_dir():
+            raise ValueError("--add_to_card needs a folder as --model.")
+        check_names(Path(options.model), [CARD_NAME, RECORD_NAME])
+    if options.json:
+        check_replaceable(options.json, RESULT, is_result)
+    if options.cache:
+        check_replaceable(options.cache, "a cache of answers", is_cache)
+    if options.json and options.cache and Path(options.json).resolve() == Path(options.cache).resolve():
+        raise ValueError("--json and --cache name the same file.")
+
+
+def is_result(path: Path) -> bool:
+    return read_json(path).keys() >= {"carrier", "ratio", "documents", "conditions"}
+
+
+def is_cache(path: Path) -> bool:
+    query = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            return database.execute(query).fetchall() == [("answers", "key"), ("answers", "answer")]
+    except sqlite3.DatabaseError:
+        return False

@@ -1,18 +1,17 @@
 """`pic-compressor export`"""
 
-from pathlib import Path
-
 from pic_compressor import prompt_embeds
-from pic_compressor.model.tensor_file import write_tensors
+from pic_compressor.model.tensor_file import check_destination, write_tensors
 
-from .inputs import check_replaceable, compress_inputs, load_model, read_inputs, say
+from .inputs import compress_inputs, load_model, read_inputs
 from .options import ExportOptions
+from .terminal import say
 
 PROMPT_VERSION = 1
 
 
 def run(options: ExportOptions) -> None:
-    check_replaceable(Path(options.output), "prompt", PROMPT_VERSION)
+    check_destination(options.output, "prompt")
     inputs, model = read_inputs(options.files), load_model(options)
     if model.config.carrier != "embeddings":
         raise ValueError(f"{options.model} writes kv memories, which are no input embeddings. Try --model embeddings.")

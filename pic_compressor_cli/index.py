@@ -1,9 +1,11 @@
 """`pic-compressor index`"""
 
 import math
+import os
 import re
 import shutil
-from dataclasses import asdict, replace
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,16 +13,21 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from pic_compressor import MemoryStore
-from pic_compressor.store.folders import is_store, sync
+from pic_compressor.store.folders import Changes, finish, is_store, make_plan, read_files
 
-from .inputs import load_model, say
+from .inputs import load_model
 from .options import IndexOptions
+from .terminal import say
+
+NAMES_SHOWN = 5  # for each reason to skip
 
 
 def run(options: IndexOptions) -> None:
     budget = None if options.budget is None else parse_size(options.budget)
     if (options.remove or not options.files) and not is_store(options.store):
         raise ValueError(f"There is no store in {options.store}. Name the files or folders to index.")
+    if options.remove and not options.files:
+        raise ValueError("Name the files or folders to remove.")
     for name in () if options.remove else options.files:
         Path(name).stat()
     state = PartialState(cpu=options.device == "cpu" or not torch.accelerator.is_available())
@@ -31,13 +38,10 @@ def run(options: IndexOptions) -> None:
     if options.remove:
         return state.on_main_process(remove)(store, options.files)
 
-    shares = gather_object([asdict(sync(store, options.files, state.process_index, state.num_processes))])
-    if state.is_main_process:
-        changes = {kind: [name for share in shares for name in share[kind]] for kind in shares[0]}
-        for problem in changes["refused"]:
-            say(f"Passed over: {problem}")
-        say("Files: " + ", ".join(f"{len(names):,} {kind}" for kind, names in changes.items()) + ".")
-    needed, free = store.missing_bytes(), shutil.disk_usage(store.path).free
+    failure = update(store, options.files, state)
+    if failure and not len(store):
+        raise ValueError(failure)
+    needed, free = store.missing_bytes(), shutil.disk_usage(options.store).free
     if store.budget is None and needed > free:
         raise ValueError(
             f"The memories need {size(needed)} of disk, and {size(free)} are free. The texts are stored; "
@@ -56,6 +60,41 @@ def run(options: IndexOptions) -> None:
     if state.is_main_process:
         say(f"{options.store} holds {len(store):,} document{'s' * (len(store) != 1)} in {size(store.nbytes)}.")
     state.destroy_process_group()
+    if failure:
+        raise ValueError(failure)
+
+
+def update(store: MemoryStore, names: list[str], state: PartialState) -> str | None:
+    """Bring the store's texts in step with the files. Returns why the command has failed, if it has."""
+    plan, own = make_plan(store, names), Changes()
+    state.wait_for_everyone()  # every process plans from the same store
+    read_files(store, plan, own, state.process_index, state.num_processes)
+    changes = plan.changes
+    for share in gather_object([own]):
+        changes.update(share)
+    if state.is_main_process:
+        finish(store, plan, changes)
+        report(changes)
+        kinds = ("added", "replaced", "unchanged", "removed", "refused", "skipped")
+        say("Files: " + ", ".join(f"{len(getattr(changes, kind)):,} {kind}" for kind in kinds) + ".")
+    state.wait_for_everyone()
+    if named := [changes.refused[str(root)] for root in plan.roots if str(root) in changes.refused]:
+        return named[0] if len(named) == 1 else f"{len(named):,} of the files that were named could not be read."
+    is_clean_removal = changes.removed and not changes.refused
+    if names and not (changes.added or changes.replaced or changes.unchanged or is_clean_removal):
+        return f"Nothing was indexed: {', '.join(names)} holds no file that could be read."
+    return None
+
+
+def report(changes: Changes) -> None:
+    """What was left out, and why."""
+    by_reason = defaultdict(list)
+    for name, reason in changes.skipped.items():
+        by_reason[reason].append(os.path.relpath(name) if Path(name).is_relative_to(Path.cwd()) else name)
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+        say(f"Skipped ({reason}): {', '.join(names[:NAMES_SHOWN])}{more}")
+    say(*(f"Passed over: {problem}" for problem in changes.refused.values()), *changes.notes)
 
 
 def remove(store: MemoryStore, names: list[str]) -> None:
@@ -63,10 +102,10 @@ def remove(store: MemoryStore, names: list[str]) -> None:
     for name in names:
         found[name] = [id for id in stored if id == name or Path(id).is_relative_to(Path(name).resolve())]
         if not found[name]:
+            store.remove()  # this may repeat a removal that a reader held up
             raise ValueError(f"{store.path} holds no document {name}, so nothing was removed.")
     doomed = {id for ids in found.values() for id in ids}
-    for id in doomed:
-        store.remove(id)
+    store.remove(*doomed)
     say(f"Documents removed: {len(doomed):,}.")
 
 

@@ -10,7 +10,6 @@ import torch
 import pic_compressor
 from pic_compressor import Memory, PicCompressorModel
 from pic_compressor.files import load_stream, noted_text, shown
-from pic_compressor.model.tensor_file import read_tensors
 
 from .options import ModelOptions
 
@@ -48,25 +47,12 @@ def read_source(name: str, reason: str) -> str:
     return text
 
 
-def check_replaceable(path: Path, kind: str, version: int) -> None:
-    """An output replaces only a file of its own kind."""
-    if path.exists():
-        try:
-            read_tensors(path, kind, version)
-        except ValueError as error:
-            raise ValueError(f"{path} exists and is not a {kind}, so it was left as it is.") from error
-
-
 def compress_inputs(
     model: PicCompressorModel, inputs: list[str | Memory], ratio: float | None, slots: int | None = None
 ) -> list[Memory]:
     """A saved memory stays as it is, unless a size is given."""
     is_sized = (ratio, slots) != (None, None)
     return [model.compress(item, ratio, slots) if is_sized or isinstance(item, str) else item for item in inputs]
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def _read_file(name: str) -> str | Memory:

@@ -4,6 +4,7 @@ from pic_compressor import summarize
 
 from .inputs import load_model, read_source
 from .options import SummarizeOptions
+from .terminal import show
 
 
 def run(options: SummarizeOptions) -> None:
@@ -11,5 +12,5 @@ def run(options: SummarizeOptions) -> None:
     read = "text" if options.uncompressed else "memory"
     summary = summarize(load_model(options), text, options.max_new_tokens, options.section_tokens, read, options.ratio)
     for section in summary.sections if options.sections else ():
-        print(f"[characters {section.start} to {section.end}] {section.text}\n")
-    print(summary.text)
+        show(f"[characters {section.start} to {section.end}] {section.text}\n")
+    show(summary.text)

@@ -1,7 +1,6 @@
 """`pic-compressor train`"""
 
 import os
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,18 @@ from transformers import HfArgumentParser, TrainingArguments, set_seed
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
 from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
+from pic_compressor.model.checkpoint_folder import is_checkpoint
 from pic_compressor.model.results import table
-from pic_compressor.training.trainer import last_whole_checkpoint
+from pic_compressor.training.resuming import (
+    SETTINGS_NAME,
+    check_checkpoints,
+    check_settings,
+    digest,
+    last_whole_checkpoint,
+    run_settings,
+)
 
-from . import sources
+from . import sources, terminal
 from .extras import Extras, count_sources
 from .inputs import load_checkpoint
 from .options import TrainOptions
@@ -50,6 +57,18 @@ EXAMPLES: dict[str, Any] = {
     "distill": training.distillation_examples,
 }
 SEGMENTS_PER_QUESTION = 1 / 6
+ORIGIN_OPTIONS = (  # with the data, they decide the examples and the weights that training starts from
+    "objective",
+    "init_from",
+    "ratios",
+    "group_sizes",
+    "prompt_steps",
+    "answer_lead",
+    "prompt_from",
+    "replies",
+    "extra_share",
+    "extra_group_sizes",
+)
 
 
 def run(options: TrainOptions, trainer_flags: list[str]) -> None:
@@ -65,11 +84,18 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     wider_text = [text for source in options.rarity_data for text in load_texts(source)]
 
     extras = Extras.load(options)
+    origin = {name: getattr(options, name) for name in ORIGIN_OPTIONS}
+    origin |= {"data": digest(data), "text_data": digest(extras.texts), "chat_data": digest(extras.chats)}
+    origin["rarity_data"] = digest(wider_text)
+    if checkpoint and Path(checkpoint, SETTINGS_NAME).exists():  # as the trainer will, but before any slow step
+        check_settings(Path(checkpoint), run_settings(args, origin))
+    facts = {**description(options), "origin": origin}
 
     set_seed(args.seed)
     model = build_model(options, args, checkpoint)
     if args.push_to_hub:
         model.public_config()
+    model.check_destination(args.output_dir)
     if options.eval_size and not is_qa and len(training.distillation_examples(model, held_out, training.Mix())) < 2:
         needed = 20 * model.config.segment_size
         raise ValueError(
@@ -86,14 +112,14 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     lacks_prompt = not model.config.prompt_length or (options.answer_lead and not model.config.lead_length)
     if is_qa and options.prompt_steps and lacks_prompt:
         say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
-        training.train_prompt(model, data, args, options.prompt_steps, description(options), options.answer_lead)
+        training.train_prompt(model, data, args, options.prompt_steps, facts, options.answer_lead)
     if options.objective == "prompt":
         return save(model, options, args)
     if not (examples := EXAMPLES[options.objective](model, data, mix)):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
     examples = extras.mix_into(examples, model, data, mix, examples_needed(args))
 
-    trainer = training.PicTrainer(model, args, description(options), train_dataset=examples)
+    trainer = training.PicTrainer(model, args, facts, train_dataset=examples)
     announce(model, trainer, len(examples))
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
@@ -107,7 +133,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
             if is_qa
             else evaluate_divergence(model, held_out, ratio, max(2, round(options.eval_size * SEGMENTS_PER_QUESTION)))
         )
-        print(table(result))
+        terminal.show(table(result))
         model.record_result("Held out from the training data", result)
         model.save_card(args.output_dir)
     if args.push_to_hub:
@@ -136,11 +162,17 @@ def examples_needed(args: TrainingArguments) -> int | None:
 
 
 def resume_point(options: TrainOptions, args: TrainingArguments) -> str | None:
-    given, last = args.resume_from_checkpoint, last_whole_checkpoint(args.output_dir)
-    if given and given.lower() != "true":
+    folder, given = Path(args.output_dir), args.resume_from_checkpoint
+    check_checkpoints(folder)
+    if is_checkpoint(folder) and (folder / "model.safetensors").exists():
+        raise ValueError(
+            f"{folder} holds a finished model. To train it further, give it as --init_from, with another --output_dir."
+        )
+    if given and given.lower() not in ("true", "false"):
         return given
-    if not (options.resume or given) and (last or Path(args.output_dir, "model.safetensors").exists()):
-        raise ValueError(f"{args.output_dir} holds an earlier run. Pass --resume, or choose another --output_dir.")
+    last, resumes = last_whole_checkpoint(folder), options.resume or str(given).lower() == "true"
+    if not resumes and (last or last_whole_checkpoint(folder / "_prompt")):
+        raise ValueError(f"{folder} holds an earlier run. Pass --resume, or choose another --output_dir.")
     return last
 
 
@@ -170,7 +202,7 @@ def announce(model: PicCompressorModel, trainer: training.PicTrainer, examples: 
         f"At {config.ratio:g}x a stored token takes {token_bytes:,.0f} bytes ({config.carrier}, {model.dtype}).",
         "vLLM reads only the embeddings carrier" + (", not kv: see --carrier." if config.carrier == "kv" else "."),
     ]
-    say(trainer.args, "\n".join(lines))
+    say(trainer.args, *lines)
 
 
 def description(options: TrainOptions) -> dict[str, Any]:
@@ -187,6 +219,6 @@ def description(options: TrainOptions) -> dict[str, Any]:
     }
 
 
-def say(args: TrainingArguments, message: str) -> None:
+def say(args: TrainingArguments, *lines: str) -> None:
     if args.should_log:
-        print(message, file=sys.stderr, flush=True)
+        terminal.say(*lines)

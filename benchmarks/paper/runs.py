@@ -12,7 +12,7 @@ from transformers import TrainingArguments, set_seed
 from pic_compressor import PicCompressorModel
 from pic_compressor.evaluation.answers import answer_scores
 from pic_compressor.evaluation.conditions import truncate
-from pic_compressor.tasks.inspection import pair_cosines, statistics
+from pic_compressor.similarity import pair_cosines, statistics
 from pic_compressor.training import Mix, PicTrainer, qa_examples
 
 from .settings import RATIOS, Setting

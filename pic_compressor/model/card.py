@@ -11,6 +11,7 @@ from .configuration_pic import PicCompressorConfig
 from .loading import public_name
 from .results import table
 
+CARD_NAME = "README.md"
 RECORD_NAME = "run.json"
 TEMPLATE_NAME = "card_template.md"
 

@@ -1,10 +1,11 @@
 """Saving and uploading a checkpoint: its trained weights, code, tokenizer and card, and nothing private."""
 
 import copy
-import json
 import os
 import shutil
 import tempfile
+import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from .card import RECORD_NAME, TEMPLATE_NAME, make_card, weights_checksum
+from .card import CARD_NAME, TEMPLATE_NAME, make_card, weights_checksum
+from .checkpoint_folder import check_files, file_checksum, save_files, write_record
 from .configuration_pic import PicCompressorConfig
 from .loading import public_name
 from .pipeline_pic import TASK, PicQuestionAnsweringPipeline
+from .saving import draft_folder
 
 
 class PublishingMixin(PreTrainedModel):
@@ -58,9 +61,14 @@ class PublishingMixin(PreTrainedModel):
         self.record = {**self.current_record(), "changed": changed}
 
     def save_card(self, folder: str | os.PathLike[str], repo_id: str | None = None) -> None:
+        """Write `README.md` and `run.json`. A README that is not this model's kind of card, or was edited, stays."""
+        save_files(folder, lambda draft: self._write_card(draft, repo_id))
+
+    def _write_card(self, folder: Path, repo_id: str | None) -> None:
         record, config = self.current_record(), self.public_config() if repo_id else self.config
-        Path(folder, RECORD_NAME).write_text(json.dumps(record, indent=1) + "\n")
-        make_card(self.card_template, config, record, repo_id).save(Path(folder, "README.md"))
+        make_card(self.card_template, config, record, repo_id).save(folder / CARD_NAME)
+        files = {file.name: [file_checksum(file)] for file in sorted(folder.iterdir()) if file.is_file()}
+        write_record(folder, {**record, "files": files})
 
     def save_pretrained(
         self,
@@ -70,19 +78,29 @@ class PublishingMixin(PreTrainedModel):
         push_to_hub: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Write the checkpoint. Each file is replaced whole, so a failed save leaves no torn one."""
+        """Write the checkpoint: its trained weights, config, code, tokenizer and card.
+
+        An earlier checkpoint in the folder is replaced. If any other file is in the way, nothing is written, and a
+        `ValueError` names it.
+
+        Example:
+            >>> model.save_pretrained("runs/mine")
+        """
         if not is_main_process:
             return
+        repo_id = kwargs.pop("repo_id", Path(save_directory).name)
         if self._hf_peft_config_loaded:  # after add_adapter(), transformers saves the adapter alone
-            return super().save_pretrained(save_directory, True, state_dict, push_to_hub, **kwargs)
-        folder = Path(save_directory)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix="_") as draft:
-            self._write(Path(draft), copy.deepcopy(self.config), state_dict, None)
-            for file in Path(draft).iterdir():
-                file.replace(folder / file.name)
+            save_files(save_directory, partial(super().save_pretrained, state_dict=state_dict))
+        else:
+            save_files(save_directory, lambda draft: self._write(draft, copy.deepcopy(self.config), state_dict, None))
         if push_to_hub:
-            self.push_to_hub(kwargs.pop("repo_id", folder.name), **kwargs)
+            self.push_to_hub(repo_id, **kwargs)
+
+    def check_destination(self, folder: str | os.PathLike[str]) -> None:
+        """Raise now if `save_pretrained` could not write to `folder`."""
+        with draft_folder(Path(folder)) as draft:
+            self._write(draft, copy.deepcopy(self.config), None, None)
+            check_files(draft, Path(folder))
 
     def _write(self, folder: Path, config: PicCompressorConfig, state_dict: Any, repo_id: str | None) -> None:
         if any(".lora_" in name for name in self.state_dict()):
@@ -97,7 +115,7 @@ class PublishingMixin(PreTrainedModel):
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         shutil.copyfile(self.card_template, folder / TEMPLATE_NAME)
-        self.save_card(folder, repo_id)
+        self._write_card(folder, repo_id)
 
     def public_config(self) -> PicCompressorConfig:
         """The config as an upload holds it: every model named by its Hub id."""
@@ -135,8 +153,8 @@ class PublishingMixin(PreTrainedModel):
         self.describe(tags=tags)
         config, api = self.public_config(), HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        with tempfile.TemporaryDirectory() as folder:
-            self._write(Path(folder), config, None, repo_id)
+        with draft_folder(Path(tempfile.gettempdir()), uuid.uuid4().hex) as folder:
+            self._write(folder, config, None, repo_id)
             return self._upload_modified_files(
                 folder, repo_id, {}, commit_message, token, create_pr, revision, commit_description
             )

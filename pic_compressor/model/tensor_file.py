@@ -2,8 +2,10 @@
 
 import json
 import os
-import tempfile
+import re
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,21 +13,38 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from .saving import check_replaceable, replacing
+
 Contents = tuple[dict[str, Tensor], dict[str, str]]
 
+HEADER_BYTES = 1 << 16
 
-def write_tensors(path: str | os.PathLike[str], kind: str, version: int, contents: Contents) -> None:
-    """A file already at `path` is replaced only once the new one is whole."""
+
+def write_tensors(
+    path: str | os.PathLike[str], kind: str, version: int, contents: Contents, check: Callable[[], None] | None = None
+) -> None:
+    """Only a file of this `kind` is replaced, and only once the new one is whole.
+
+    `check` may raise to keep the old file. No other writer comes between it and the replacement.
+    """
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in contents[0].items()}
-    metadata, path = {"format": f"pic-{kind}", "version": str(version), **contents[1]}, Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, kind)
-        try:
-            save_file(tensors, draft, {**metadata, "checksum": _checksum(tensors, metadata)})
-        except SafetensorError as error:
-            raise OSError(f"Could not write {path}: {error}") from error
-        draft.replace(path)
+    metadata = {"format": f"pic-{kind}", "version": str(version), **contents[1]}
+    with replacing(path, f"a PIC {kind}", partial(_is_kind, kind)) as draft:
+        if check:
+            check()
+        save_file(tensors, draft, {**metadata, "checksum": _checksum(tensors, metadata)})
+
+
+def check_destination(path: str | os.PathLike[str], kind: str) -> None:
+    """Raise now if `write_tensors` would refuse `path`."""
+    check_replaceable(path, f"a PIC {kind}", partial(_is_kind, kind))
+
+
+def _is_kind(kind: str, path: Path) -> bool:
+    """By the header's first entry alone, so that a file which was cut short can be made again."""
+    with path.open("rb") as file:
+        start = file.read(HEADER_BYTES)[8:]
+    return bool(re.match(rb'\{"__metadata__":\{.*?"format":"pic-%b"' % kind.encode(), start))
 
 
 def read_tensors(path: str | os.PathLike[str], kind: str, newest_version: int) -> Contents:

@@ -2,8 +2,11 @@
 
 import json
 import sqlite3
+import threading
+import time
+import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ STORE_VERSION = 1
 FILE_NAME = "store.sqlite"
 PAGE_BYTES = 4096
 WAIT_SECONDS = 600
+ERASE_SECONDS = 10  # for readers to finish
 # SQLite zeroes a freed page, but can leave copies behind when it rearranges the rows within one. A page of padding
 # puts each text on pages of its own.
 SCHEMA = f"""
@@ -40,18 +44,23 @@ class Database:
     """Every transaction has a connection of its own, so threads and processes share a store freely."""
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        """Opens the store in `folder`, or creates it with `settings`."""
-        folder.mkdir(parents=True, exist_ok=True)
+        """Opens the store in `folder`, or creates it with `settings`, for its owner alone."""
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.file = folder / FILE_NAME
+        with suppress(FileExistsError):
+            self.file.touch(mode=0o600, exist_ok=False)  # SQLite gives its log the same mode
+        self._prepare(settings)
+
+    def _prepare(self, settings: dict[str, Any]) -> None:
         with self._connect(WAIT_SECONDS) as connection:
             if not self._version(connection):
                 self._create(connection, settings)
 
     def _version(self, connection: sqlite3.Connection) -> int:
-        version, tables = connection.execute(
-            "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
+        version, tables, has_segments = connection.execute(
+            "SELECT user_version, count(name), max(name = 'segments') FROM pragma_user_version LEFT JOIN sqlite_master"
         ).fetchone()
-        if tables and not version:
+        if tables and not (version and has_segments):
             raise ValueError(f"{self.file} is a database, but not a PIC store.")
         if version > STORE_VERSION:
             raise ValueError(
@@ -71,10 +80,13 @@ class Database:
             connection.execute(f"PRAGMA user_version = {STORE_VERSION}")
         connection.commit()
 
+    def _open(self, wait: float) -> AbstractContextManager[sqlite3.Connection]:
+        return closing(sqlite3.connect(self.file, timeout=wait, isolation_level=None))
+
     @contextmanager
     def _connect(self, wait: float) -> Iterator[sqlite3.Connection]:
         try:
-            with closing(sqlite3.connect(self.file, timeout=wait, isolation_level=None)) as connection:
+            with self._open(wait) as connection:
                 connection.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
                 yield connection
         except sqlite3.OperationalError as error:
@@ -90,14 +102,56 @@ class Database:
             yield connection
 
     @contextmanager
-    def writing(self, wait: float = WAIT_SECONDS, erase: bool = False) -> Iterator[sqlite3.Connection]:
-        """All of it is stored, or none. `erase` also empties the log, which holds copies of what was deleted."""
+    def writing(self, wait: float = WAIT_SECONDS) -> Iterator[sqlite3.Connection]:
+        """All of it is stored, or none."""
         with self._connect(wait) as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
             connection.commit()
-            if erase:
-                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def erase(self) -> None:
+        """Move the log into the file and empty it. Until then, both hold copies of what was deleted."""
+        waited = 0.0
+        while waited < ERASE_SECONDS:
+            with self.writing():  # waits for other writers, which is not counted
+                pass
+            start = time.monotonic()
+            with self._connect(ERASE_SECONDS / 10) as connection:
+                if not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    return
+            time.sleep(ERASE_SECONDS / 200)
+            waited += time.monotonic() - start
+        raise OSError(
+            f"The old text no longer answers, but is still on disk, as another program is reading {self.file}. "
+            "It is erased when that program closes the file, or when you repeat this after it has finished reading."
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.stat().st_size for file in self.file.parent.glob(f"{FILE_NAME}*"))
+
+
+class TemporaryDatabase(Database):
+    """In SQLite's own temporary file, which has no name on disk, so that not even a kill leaves it behind."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.file, self._lock = Path("temporary store"), threading.Lock()
+        self._connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        weakref.finalize(self, self._connection.close)
+        self._prepare(settings)
+
+    @contextmanager
+    def _open(self, wait: float) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                yield self._connection
+            finally:
+                self._connection.rollback()
+
+    @property
+    def nbytes(self) -> int:
+        with self.reading() as connection:
+            return used_bytes(connection)
 
 
 def read_settings(connection: sqlite3.Connection) -> dict[str, Any]:

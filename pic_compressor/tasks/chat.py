@@ -2,13 +2,16 @@
 
 import json
 import os
-import tempfile
 import threading
+import time
+import uuid
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from transformers import StoppingCriteriaList, TextIteratorStreamer
 
 from ..model.fingerprint import same_decoder
@@ -26,12 +29,15 @@ MIN_BUDGET = 128
 MEMORY_SHARE = 1 / 2  # older turns and the document together
 DOCUMENT_SHARE = 1 / 4
 RECENT_SHARE = 1 / 8
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
 class Chat:
     """The decoder never reads more than `budget` positions, reply included, however long the conversation grows.
 
     Args:
+        model: the compressor, with the decoder that replies.
         system: the system prompt, which stays text.
         document: what the conversation is about. A store, or a text too long for a quarter of the budget, is searched
             for each message.
@@ -41,6 +47,11 @@ class Chat:
     Attributes:
         messages: every turn, as text.
         memory: the first `folded` of them.
+
+    Example:
+        >>> chat = Chat(model, system="Be brief.", document="The night ferry reaches Bergen at dawn.")
+        >>> reply = chat.send("Where does the ferry go?")
+        >>> chat.save("talk.chat")
     """
 
     def __init__(
@@ -61,6 +72,8 @@ class Chat:
         self.folded = 0
         self._document_room = 0 if document is None else int(DOCUMENT_SHARE * self.budget)
         self._source = self._open(document)
+        self._begun = time.time_ns()
+        self._versions: dict[Path, str] = {}  # of each file, as this chat last read or wrote it
 
     def _open(self, document: str | Memory | MemoryStore | None) -> Memory | MemoryStore | None:
         if isinstance(document, Memory):
@@ -70,8 +83,7 @@ class Chat:
             return document
         if len(self.model.source_layout.ids(document)) <= self.ratio * self._document_room:
             return self.model.compress(document, self.ratio)
-        self._scratch = tempfile.TemporaryDirectory()
-        store = MemoryStore(self._scratch.name, self.model, self.ratio, compress=False)
+        store = MemoryStore(None, self.model, self.ratio, compress=False)
         store.add("document", document)
         return store
 
@@ -151,17 +163,33 @@ class Chat:
 
     def _generate(self, message: str, max_new_tokens: int | None, options: dict[str, Any]) -> str:
         inputs = self.model.prepare_inputs(self.context(message, max_new_tokens))
+        if "generation_config" not in options:  # the base's own may sample
+            is_sampled = options.get("temperature") != 0 and any(map(options.get, SAMPLING_OPTIONS))
+            options = {**GREEDY, "do_sample": is_sampled, **options}
         output = self.model.generate(**inputs, max_new_tokens=self._new_tokens(max_new_tokens), **options)
         return self.model.layout.text(output[0, inputs["input_ids"].shape[1] :].tolist()).strip()
 
     def send(self, message: str, max_new_tokens: int | None = None, **options: Any) -> str:
-        """The reply, of at most an eighth of the budget by default. `options` go to `generate`."""
+        """Reply to `message`, and record the exchange.
+
+        Args:
+            max_new_tokens: the longest reply; by default an eighth of the budget.
+            options: go to `generate`. The reply is greedy unless they say otherwise, as `temperature=0.7` does.
+
+        Example:
+            >>> chat.send("My dog is called Pepper.", max_new_tokens=12)
+        """
         reply = self._generate(message, max_new_tokens, options)
         self.add(message, reply)
         return reply
 
     def stream(self, message: str, max_new_tokens: int | None = None, **options: Any) -> Generator[str, None, None]:
-        """`send`, a piece at a time. An exchange that is broken off is not recorded."""
+        """`send`, a piece at a time. An exchange that is broken off is not recorded.
+
+        Example:
+            >>> for piece in chat.stream("What is my dog called?"):
+            ...     print(piece, end="")
+        """
         pieces = TextIteratorStreamer(self.model.tokenizer, skip_prompt=True, skip_special_tokens=True)
         stop = threading.Event()
         criteria = [*options.pop("stopping_criteria", ()), lambda *args, **kwargs: stop.is_set()]
@@ -176,7 +204,13 @@ class Chat:
         self.add(message, reply.result())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole conversation, with its memory and document. Of a store, only its path is kept."""
+        """Write the whole conversation, with its memory and document. Of a store, only its path is kept.
+
+        Raises:
+            ValueError: if `path` is no saved chat, or another chat has saved turns there that this one lacks.
+        """
+        if isinstance(self.document, MemoryStore) and self.document.path is None:
+            raise ValueError("A chat about a temporary store cannot be saved. Give the store a folder.")
         state = {name: getattr(self, name) for name in ("system", "budget", "ratio", "messages", "folded")}
         state |= {"fingerprint": self.model.fingerprint, "carrier": self.model.config.carrier}
         tensors: dict[str, torch.Tensor] = {}
@@ -185,14 +219,33 @@ class Chat:
                 state[role] = {"facts": [part.num_tokens, part.decoder_name, part.fingerprint]}
                 tensors |= {f"{role}.{name}": tensor for name, tensor in part.tensors().items()}
             else:
-                state[role] = {"store": str(part.path.resolve())} if isinstance(part, MemoryStore) else part
+                state[role] = {"store": os.path.realpath(str(part.path))} if isinstance(part, MemoryStore) else part
         tensors["state"] = torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
-        write_tensors(path, "chat", CHAT_VERSION, (tensors, {}))
+        facts = {"id": uuid.uuid4().hex, "saved": str(time.time_ns())}
+        write_tensors(path, "chat", CHAT_VERSION, (tensors, facts), check=lambda: self._check_turns(Path(path)))
+        self._versions[Path(path).resolve()] = facts["id"]
+
+    def _check_turns(self, path: Path) -> None:
+        """A chat from before this one began is replaced on purpose. One that has been saved since is somebody's."""
+        try:
+            with safe_open(path, "pt") as file:
+                facts = file.metadata()
+                messages = json.loads(file.get_tensor("state").numpy().tobytes())["messages"]
+        except (FileNotFoundError, SafetensorError):  # missing, empty or cut short
+            return
+        known = self._versions.get(path.resolve())
+        is_foreign = int(facts.get("saved", 0)) > self._begun if known is None else known != facts.get("id", "")
+        if is_foreign and messages != self.messages[: len(messages)]:
+            raise ValueError(f"Another chat has saved turns in {path} that this one lacks. Save this one elsewhere.")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: PicCompressorModel) -> "Chat":
-        """Resume a saved conversation. For another decoder or carrier, its turns are compressed again."""
-        tensors, _ = read_tensors(path, "chat", CHAT_VERSION)
+        """Resume the conversation in `path`. For another decoder or carrier, its turns are compressed again.
+
+        Example:
+            >>> chat = Chat.load("talk.chat", model)
+        """
+        tensors, facts = read_tensors(path, "chat", CHAT_VERSION)
         state = json.loads(tensors["state"].numpy().tobytes())
 
         def restore(role: str) -> Any:
@@ -206,6 +259,7 @@ class Chat:
             return MemoryStore(saved["store"], model)
 
         chat = cls(model, state["system"], restore("document"), min(state["budget"], model.window), state["ratio"])
+        chat._versions[Path(path).resolve()] = facts.get("id", "")
         same = same_decoder(state["fingerprint"], model.fingerprint) and state["carrier"] == model.config.carrier
         if same:
             chat.messages, chat.memory, chat.folded = state["messages"], restore("memory"), state["folded"]

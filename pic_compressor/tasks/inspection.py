@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -9,12 +10,16 @@ from torch.nn import functional as F
 
 from ..model.branches import Tree, greedy
 from ..model.carriers import SegmentBatch
-from ..model.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
+from ..model.saving import replacing
+from ..similarity import pair_cosines, slot_vectors, statistics
 
 MAX_TOKENS = 2048  # the pictures have a column for each
 CUE_TOKENS = 4
-ALIKE = 0.8
+BARS, DARKEST = "#1d4ed8", "#08306b"  # the histogram's colour, and the mask's
+PIXELS = (1200, 700)
+COSINES_TITLE = "Cosine of each slot with each token"
+PICTURE = "a picture that `inspect` drew"
 
 
 @dataclass
@@ -26,32 +31,6 @@ class Inspection:
     slot_texts: list[str]
     cue: str
     rebuilt: str
-
-
-def slot_vectors(memory: Memory) -> Tensor:
-    """(slots, numbers): an embedding, or the values that stand at a slot's place, side by side for all heads.
-
-    Keys are left out, as most of a key is an offset that its head gives to every token.
-    """
-    if memory.carrier == "embeddings":
-        return memory.embeddings.float()
-    routes, values = memory.full_routes(), memory.values.float().flatten(0, 2)
-    heads = routes.owners[..., 0].numel()
-    spots = routes.places.round().clamp(0, len(memory) - 1).long() * heads + routes.owners
-    sums = values.new_zeros(len(memory) * heads, values.shape[1]).index_add_(0, spots.flatten(), values)
-    return sums.view(len(memory), -1)
-
-
-def pair_cosines(memory: Memory) -> Tensor:
-    vectors = F.normalize(slot_vectors(memory), dim=-1)
-    first, second = torch.triu_indices(len(vectors), len(vectors), 1, device=vectors.device)
-    return (vectors @ vectors.T)[first, second].cpu()
-
-
-def statistics(cosines: Tensor) -> dict[str, float]:
-    """A mean near 1, or a large share above 0.8, shows that slots have collapsed onto each other."""
-    measures = {"mean": cosines, "below_0": (cosines < 0).float(), "above_0.8": (cosines > ALIKE).float()}
-    return {name: float(values.mean()) for name, values in measures.items()}
 
 
 @torch.no_grad()
@@ -96,7 +75,7 @@ def inspect(model: PicCompressorModel, text: str, ratio: float | None = None) ->
 def draw(inspection: Inspection, path: str | os.PathLike[str]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 7), layout="constrained")
+    figure = Figure(figsize=(*PIXELS, "px"), dpi=100, layout="constrained")
     (mask, cosines), (pairs, kept) = figure.subplots(2, 2)
     picture = {"aspect": "auto", "interpolation": "nearest"}
     slots, width = inspection.mask.shape
@@ -106,8 +85,8 @@ def draw(inspection: Inspection, path: str | os.PathLike[str]) -> None:
         title="What memory tokens see, in the first segment", xlabel="Tokens, then memory tokens", ylabel="Memory token"
     )
     figure.colorbar(cosines.imshow(inspection.to_tokens.numpy(), cmap="RdBu_r", vmin=-1, vmax=1, **picture))
-    cosines.set(title="Cosine of each slot with each token", xlabel="Token", ylabel="Slot")
-    pairs.hist(inspection.between.numpy(), bins=50, range=(-1, 1.000001), color="#1d4ed8")
+    cosines.set(title=COSINES_TITLE, xlabel="Token", ylabel="Slot")
+    pairs.hist(inspection.between.numpy(), bins=50, range=(-1, 1.000001), color=BARS)
     pairs.set(
         title="Cosines between slots: " + describe(statistics(inspection.between)), xlabel="Cosine", ylabel="Pairs"
     )
@@ -119,7 +98,24 @@ def draw(inspection: Inspection, path: str | os.PathLike[str]) -> None:
         kept.set_yticks(range(inspection.kept.shape[1]))
     for axes in figure.axes:
         axes.title.set_fontsize(10)
-    figure.savefig(path, dpi=100)
+    with replacing(path, PICTURE, is_inspection) as draft:
+        figure.savefig(draft, dpi="figure", bbox_inches=figure.bbox_inches)
+
+
+def is_inspection(path: Path) -> bool:
+    """Whether `draw` made this file: an SVG is known by a title, and a PNG by its maker, size and colours."""
+    from PIL import Image, ImageColor
+
+    if path.suffix.lower() == ".svg":
+        return f"<!-- {COSINES_TITLE} -->".encode() in path.read_bytes()
+    try:
+        with Image.open(path) as picture:
+            if picture.size != PIXELS or "Matplotlib" not in picture.info.get("Software", ""):
+                return False
+            colours = {colour for _, colour in picture.convert("RGB").getcolors(PIXELS[0] * PIXELS[1]) or ()}
+    except (OSError, Image.DecompressionBombError):
+        return False
+    return colours >= {ImageColor.getrgb(BARS), ImageColor.getrgb(DARKEST)}
 
 
 def describe(values: dict[str, float]) -> str:

@@ -39,7 +39,18 @@ def summarize(
 ) -> Summary:
     """Summarise each section from its memory, then the joined summaries in the same way, until one is left.
 
-    `read="text"` does the same without compression.
+    Args:
+        model: the compressor, with the decoder that writes.
+        text: of any length.
+        max_new_tokens: the longest summary; at most a quarter of `section_tokens`.
+        section_tokens: the longest section.
+        read: "memory", or "text" to do the same without compression.
+        ratio: tokens for each slot; by default the model's.
+        instruction: what the decoder is asked after each section.
+
+    Example:
+        >>> summary = summarize(model, report)
+        >>> summary.text, [(section.start, section.end, section.text) for section in summary.sections]
     """
     if read not in ("memory", "text"):
         raise ValueError(f"read must be memory or text, not {read!r}.")

@@ -10,11 +10,10 @@ from ..data import Passage
 from ..model.branches import Tree, greedy
 from ..model.modeling_pic import PicCompressorModel
 from ..model.writing import batches
-from ..tasks.summaries import INSTRUCTION
 from .examples import Example, Mix, context_characters, example, with_branches
 
 REQUESTS = (
-    INSTRUCTION,
+    "Summarize the text above in two or three sentences.",  # as `summarize` asks
     "Summarize this.",
     "Give a short summary of the passage.",
     "What is this text about?",

@@ -2,16 +2,33 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import Trainer, TrainingArguments
+from transformers import ProgressCallback, Trainer, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..tasks.inspection import pair_cosines, statistics
+from ..model.card import CARD_NAME, RECORD_NAME
+from ..model.checkpoint_folder import read_json, save_files
+from ..similarity import pair_cosines, statistics
 from .examples import PicCollator, context_characters
+from .resuming import (
+    SETTINGS_NAME,
+    UNCHECKED,
+    check_checkpoints,
+    check_settings,
+    check_state,
+    check_unfinished,
+    digest_examples,
+    last_whole_checkpoint,
+    model_settings,
+    run_settings,
+)
 
 # Multiples of `learning_rate`, by the end of a parameter's name. LoRA has 1.
 RATE_FACTORS = {
@@ -40,25 +57,29 @@ def rate_factor(name: str) -> float:
     return 1 if ".lora_" in name or ".factors." in name else RATE_FACTORS.get(name.rpartition(".")[2], HEAD_FACTOR)
 
 
-def last_whole_checkpoint(folder: str) -> str | None:
-    """Trainer writes its state last, so a checkpoint whose state parses was saved whole."""
-    whole = []
-    for state in Path(folder).glob("checkpoint-*/trainer_state.json"):
-        try:
-            whole.append((json.loads(state.read_bytes())["global_step"], str(state.parent)))
-        except ValueError:
-            continue
-    return max(whole)[1] if whole else None
-
-
 class PicTrainer(Trainer):
-    """Trains a `PicCompressorModel`, or a PEFT model over one, on examples from `pic_compressor.training`."""
+    """Trains a `PicCompressorModel`, or a PEFT model over one, on examples from `pic_compressor.training`.
+
+    Args:
+        model: the compressor. Its decoder stays frozen.
+        args: as for `Trainer`. `learning_rate` is LoRA's; other weights learn at fixed multiples of it.
+        facts: such as `data` and `data_license`, for the card. An `origin` among them stays off the card: it is a dict
+            of what the examples were made from, which a resumed run must repeat in place of the examples themselves.
+        kwargs: go to `Trainer`.
+
+    Example:
+        >>> examples = qa_examples(model, passages, Mix())
+        >>> trainer = PicTrainer(model, TrainingArguments("runs/mine"), {"data": "my notes"}, train_dataset=examples)
+        >>> trainer.train()
+        >>> trainer.save_model()
+    """
 
     def __init__(
         self, model: Any, args: TrainingArguments | None = None, facts: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        """`facts`, such as `data` and `data_license`, go into the card beside the recipe."""
-        self.facts = facts or {}
+        self.facts = dict(facts or {})
+        self._origin = self.facts.pop("origin", None)
+        self._settings: dict[str, Any] = {}
         kwargs.setdefault("data_collator", PicCollator())
         super().__init__(model=model, args=args, **kwargs)
         if self.args.hub_strategy in ("checkpoint", "all_checkpoints"):
@@ -92,13 +113,43 @@ class PicTrainer(Trainer):
         return LengthGroupedSampler(self.args.train_batch_size * self.args.gradient_accumulation_steps, lengths=lengths)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir)
-            if resume_from_checkpoint is None:
-                raise ValueError(f"{self.args.output_dir} holds no whole checkpoint to resume from.")
-        output = super().train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
-        self._record_run()
+        """Train, and record the run for the card.
+
+        Args:
+            resume_from_checkpoint: a checkpoint, or `True` for the last whole one in `output_dir`. A `ValueError` names
+                any data or setting that differs from the checkpoint's, or says that its run has finished.
+        """
+        checkpoint, folder, saves = resume_from_checkpoint, self.args.output_dir, self.args.save_strategy != "no"
+        if saves:
+            check_checkpoints(folder)
+        if checkpoint is True and (checkpoint := last_whole_checkpoint(folder)) is None:
+            raise ValueError(f"{folder} holds no whole checkpoint to resume from.")
+        if saves or checkpoint:
+            origin = self._origin or {"training data": digest_examples(self.train_dataset)}
+            self._settings = run_settings(self.args, origin) | model_settings(self.model)
+        caveat = self._resume(Path(str(checkpoint))) if checkpoint else {}
+        try:
+            output = super().train(resume_from_checkpoint=checkpoint, **kwargs)
+        finally:  # a bar that an error leaves open would be drawn over its message
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                    callback.training_bar.close()
+        self._record_run(caveat)
         return output
+
+    def _resume(self, checkpoint: Path) -> dict[str, Any]:
+        """Check that this is the checkpoint's run, and take up its record. Returns what the card must add."""
+        check_unfinished(checkpoint, Path(self.args.output_dir))
+        if (checkpoint / SETTINGS_NAME).exists():
+            is_unchecked = UNCHECKED in check_settings(checkpoint, self._settings)
+        else:
+            check_state(checkpoint, self.args, {*RATE_FACTORS.values(), HEAD_FACTOR, 1})
+            is_unchecked = True
+        if record := read_json(checkpoint / RECORD_NAME):
+            self.model.record.update(stages=record.get("stages", []))
+        caveat = {UNCHECKED: True} if is_unchecked else {}
+        self._settings |= caveat
+        return caveat
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Beside the loss, how alike the slots of the first example are, so that a collapse shows."""
@@ -115,12 +166,40 @@ class PicTrainer(Trainer):
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # every process's files come before the state that marks them whole
 
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        try:
+            if self.args.should_save:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)  # an earlier run's would mark this one whole
+                (folder / SETTINGS_NAME).write_text(json.dumps(self._settings, indent=1) + "\n")
+            super()._save_checkpoint(model, trial)
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+            if read_json(folder / TRAINER_STATE_NAME):
+                raise
+            free = shutil.disk_usage(self.args.output_dir).free
+            shutil.rmtree(folder, ignore_errors=True)
+            raise OSError(
+                f"Could not save {folder}, with {free / 1e6:,.0f} MB of disk free: {error}. "
+                "Earlier checkpoints are unharmed, so make room and resume."
+            ) from error
+
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """Without Trainer's pickle of its arguments, which holds local paths and may hold an access token."""
-        if self.args.should_save:
-            self.model.save_pretrained(os.fspath(output_dir or self.args.output_dir), state_dict=state_dict)
+        if not self.args.should_save:
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        if not isinstance(self.model, PeftModel):
+            return self.model.save_pretrained(folder, state_dict=state_dict)
 
-    def _record_run(self) -> None:
+        def write_adapter(draft: Path) -> None:
+            self.model.save_pretrained(os.fspath(draft), state_dict=state_dict)
+            if (folder / CARD_NAME).exists():  # PEFT's card is a blank form
+                (draft / CARD_NAME).unlink(missing_ok=True)
+
+        save_files(folder, write_adapter)
+
+    def _record_run(self, caveat: dict[str, Any]) -> None:
         args = self.args
         losses = [entry["loss"] for entry in self.state.log_history if "loss" in entry]
         recipe = {
@@ -130,7 +209,7 @@ class PicTrainer(Trainer):
             "frozen_dtype": str(self.model.dtype).removeprefix("torch."),
             **({"last_loss": round(losses[-1], 3)} if losses else {}),
         }
-        self.model.record_stage({**self.facts, **recipe})
+        self.model.record_stage({**self.facts, **recipe, **caveat})
 
     def _describe(self, fields: dict[str, Any]) -> None:
         """Of the card fields that the stock Trainer takes, those that the run itself cannot supply."""

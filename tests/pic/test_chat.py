@@ -1,4 +1,5 @@
 import random
+import shutil
 
 import pytest
 import torch
@@ -74,6 +75,35 @@ def test_a_saved_chat_goes_on_as_an_unbroken_one(model, tmp_path, kind):
     again = Chat.load(tmp_path / "chat", model)
     assert again.messages == chat.messages and torch.equal(again.memory.slots, chat.memory.slots)
     assert [again.send("the mill", 6) for _ in range(2)] == [chat.send("the mill", 6) for _ in range(2)]
+
+
+def test_two_chats_on_one_file_lose_no_turns(model, tmp_path):
+    path, (first, second) = tmp_path / "chat", (Chat(model), Chat(model))
+    talk(first, 1).save(path)
+    second.add("a mill", "yes")
+    with pytest.raises(ValueError, match="Another chat has saved turns"):
+        second.save(path)
+    third = Chat.load(path, model)
+    third.add("a river", "no")
+    third.save(path)
+    with pytest.raises(ValueError, match="Another chat has saved turns"):
+        talk(first, 1).save(path)
+    assert Chat.load(path, model).messages == third.messages
+
+
+def test_a_new_chat_replaces_one_from_before_it_began(model, tmp_path):
+    path = shutil.copy(tiny.FORMAT_1 / "chat", tmp_path)
+    for exchanges in (3, 1):
+        talk(Chat(model), exchanges).save(path)
+        assert len(Chat.load(path, model).messages) == 2 * exchanges
+
+
+def test_replies_are_greedy_unless_the_caller_asks_otherwise(base):
+    model = tiny.make_model(base)
+    greedy = Chat(model).send("the mill", 24)
+    model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+    assert Chat(model).send("the mill", 24) == "".join(Chat(model).stream("the mill", 24)).strip() == greedy
+    assert greedy not in (Chat(model).send("the mill", 24, **asked) for asked in ({"do_sample": True}, {"top_k": 99}))
 
 
 def test_another_decoder_compresses_a_saved_chat_again(model, bases, tmp_path):

@@ -1,15 +1,21 @@
 import io
 import json
+import os
 import re
+import sqlite3
+import subprocess
 import sys
+import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 from transformers import AutoModel
 
-from pic_compressor import prompt_embeds, summarize
+from pic_compressor import Chat, prompt_embeds, summarize
 from pic_compressor_cli.__main__ import main
+from pic_compressor_cli.terminal import printable
 
 from . import tiny
 
@@ -44,14 +50,14 @@ def test_help_loads_no_model_library(python, command):
 
 def test_ask_prints_only_the_answer_from_any_kind_of_input(run, checkpoint):
     model = AutoModel.from_pretrained(checkpoint)
-    expected = (0, model.ask("Who?", model.compress(TEXT)) + "\n")
+    expected = (0, printable(model.ask("Who?", model.compress(TEXT))) + "\n")
     assert run("compress a.txt --model", checkpoint)[:2] == (0, "")
     assert run("compress - -o piped --model", checkpoint, stdin=TEXT.encode("utf-16"))[0] == 0
     for name, stdin in [("a.txt", b""), ("a.txt.memory", b""), ("piped", b""), ("-", Path("piped").read_bytes())]:
         assert run(f"ask {name} Who? --model", checkpoint, stdin=stdin)[:2] == expected
     assert run("compress piped a.txt -o piped --slots 3 --model", checkpoint)[0] == 0
     assert len(model.load_memory("piped")) == 6
-    assert run("ask a.txt Who? --uncompressed --model", checkpoint)[1] == model.ask("Who?", TEXT) + "\n"
+    assert run("ask a.txt Who? --uncompressed --model", checkpoint)[1] == printable(model.ask("Who?", TEXT)) + "\n"
 
 
 @pytest.mark.parametrize(
@@ -74,16 +80,32 @@ def test_ask_prints_only_the_answer_from_any_kind_of_input(run, checkpoint):
         ("ask a.txt Who? --device nothing", "device nothing"),
         ("compress -", "--output"),
         ("compress book.txt -o a.txt", "left as it is"),
+        ("compress book.txt -o mine.memory", "left as it is"),
+        ("export a.txt Who? -o mine.memory", "left as it is"),
+        ("inspect a.txt -o mine.png", "left as it is"),
+        ("inspect a.txt -o mine.svg", "left as it is"),
+        ("index a.txt --store a.txt", "File exists"),
+        ("evaluate --data qa.jsonl --json qa.jsonl", "left as it is"),
+        ("evaluate --data qa.jsonl --json mine.json", "left as it is"),
+        ("evaluate --data qa.jsonl --cache a.txt", "left as it is"),
+        ("evaluate --data qa.jsonl --cache store.sqlite", "left as it is"),
+        ("evaluate --data qa.jsonl --cache new --json new", "same file"),
+        ("index a.txt --store .", "not a PIC store"),
         ("evaluate", "--data"),
         ("evaluate --data qa.jsonl --question_column query", "no column 'query'"),
     ],
 )
 def test_bad_input_gets_one_line_and_loses_nothing(run, checkpoint, command, message):
     Path("torn.memory").write_bytes(b"")
+    for name in ("mine.memory", "mine.png", "mine.svg", "mine.json"):
+        Path(name).write_text('{"conditions": "mine"}')
+    with closing(sqlite3.connect("store.sqlite")) as database:
+        database.executescript("CREATE TABLE answers (id, mine); PRAGMA user_version = 1")
+    before = {file: file.read_bytes() for file in Path().iterdir()}
     status, out, err = run(f"{command} --model", checkpoint)
     assert (status, out) == (1, "")
     assert message in err.splitlines()[-1] and "Traceback" not in err
-    assert Path("a.txt").read_text() == TEXT
+    assert {file: file.read_bytes() for file in before} == before
 
 
 def test_ask_searches_a_long_text_and_falls_back_on_its_hierarchy(run, checkpoint):
@@ -122,7 +144,7 @@ def test_chat_resumes_from_its_history(run, checkpoint):
 def test_summarize_and_export_print_and_write_what_the_functions_give(run, base, checkpoint):
     model = AutoModel.from_pretrained(checkpoint)
     out = run("summarize a.txt --section_tokens 48 --max_new_tokens 6 --model", checkpoint)[1]
-    assert out == summarize(model, TEXT, 6, 48).text + "\n"
+    assert out == printable(summarize(model, TEXT, 6, 48).text) + "\n"
     (model := tiny.make_model(base, carrier="embeddings")).save_pretrained("pic")
     assert run("export a.txt Who? --model pic")[0] == 0
     assert load_file("prompt.safetensors")["prompt_embeds"].equal(prompt_embeds(model, "Who?", model.compress(TEXT)))
@@ -152,6 +174,10 @@ def test_train_from_text_announces_evaluates_and_writes_a_card(run, base):
     result = json.loads(Path("r.json").read_text())
     assert result["questions"] == 24 and len(result["conditions"]) == 5
     assert "### Mine" in Path("runs/pic/README.md").read_text()
+    again = "evaluate --model runs/pic --data qa.jsonl --questions 4 --json r.json --cache c --add_to_card Again"
+    assert run(again)[0] == 0 and json.loads(Path("r.json").read_text())["questions"] == 4
+    Path("runs/pic/README.md").write_text(edited := Path("runs/pic/README.md").read_text().replace("Mine", "Ours"))
+    assert run(again)[:2] == (1, "") and Path("runs/pic/README.md").read_text() == edited
 
 
 @pytest.mark.parametrize(
@@ -194,7 +220,105 @@ def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
         assert model.compress(TEXT).slots.isfinite().all()
 
 
-def test_export_leaves_a_users_file_alone_whatever_its_suffix(run):
-    Path("mine.prompt").write_text("Be brief.")
-    status, _, err = run("export a.txt Who? -o mine.prompt")
-    assert status == 1 and "is not a prompt" in err and Path("mine.prompt").read_text() == "Be brief."
+@pytest.mark.parametrize("arguments", [["index", ""], ["index", "", "--remove"], ["ask", "", "mill?"]])
+def test_an_empty_path_is_not_the_current_folder(run, checkpoint, arguments):
+    assert run("index a.txt --model", checkpoint)[0] == 0
+    status, _, err = run("", *arguments, "--model", checkpoint)
+    assert status == 1 and "is empty, so nothing was done" in err
+    assert "holds 1 document " in run("index --model", checkpoint)[2]
+
+
+def test_index_fails_when_it_takes_nothing_or_a_named_file_is_bad(run, checkpoint):
+    Path("notes").mkdir()
+    assert run("index notes --model", checkpoint)[0] == 1
+    Path("notes/b.bin").write_bytes(bytes(range(256)))
+    status, _, err = run("index notes --model", checkpoint)
+    assert status == 1 and "Nothing was indexed" in err
+    status, _, err = run("index notes/b.bin a.txt --model", checkpoint)
+    assert status == 1 and "holds 1 document " in err and "b.bin" in err.splitlines()[-1]
+    assert run("index notes --model", checkpoint)[0] == 1
+
+
+@pytest.mark.parametrize("command", ["index notes", "ask notes mill?"])
+def test_what_was_skipped_is_said(run, checkpoint, command):
+    Path("notes").mkdir()
+    for name in ("a.txt", "id_rsa"):
+        Path("notes", name).write_text("the mill")
+    status, _, err = run(f"{command} --model", checkpoint)
+    assert status == 0 and "Skipped (a key or credentials): notes/id_rsa\n" in err and err.count("id_rsa") == 1
+
+
+def test_a_source_line_says_when_its_file_is_out_of_reach_or_has_changed(run, checkpoint):
+    run("index a.txt --model", checkpoint)
+    assert "out of reach" not in run("ask pic-store mill? --model", checkpoint)[2]
+    Path("a.txt").unlink()
+    assert "(a stored copy: the file is out of reach)" in run("ask pic-store mill? --model", checkpoint)[2]
+    Path("a.txt").write_text("")
+    status, out, err = run("ask pic-store mill? --model", checkpoint)
+    assert (status, out) == (1, "") and "has changed since it was indexed" in err
+
+
+def test_names_documents_and_replies_cannot_steer_the_terminal(run, checkpoint, monkeypatch):
+    escapes = "\x1b[2J\x9b\x07\r\u202e"
+    Path("notes").mkdir()
+    name = f"notes/a{escapes}\nSource: forged.txt"
+    Path(name).write_text(TEXT)
+    Path(f"notes/.{escapes}").write_text("hidden")
+    Path(f"notes/b{escapes}").write_bytes(bytes(range(256)))
+    Path(os.fsdecode(b"notes/c\x9b.txt")).write_text(TEXT)
+    kind = type(AutoModel.from_pretrained(checkpoint).layout)
+    monkeypatch.setattr(kind, "text", lambda self, ids: f"a{escapes}b")
+    monkeypatch.setattr(Chat, "stream", lambda *_: (piece for piece in escapes))
+    commands = [["index", "notes"], ["ask", "pic-store", "mill?"], ["ask", "notes", "mill?"], ["ask", name, "mill?"]]
+    commands += [["compress", name], ["summarize", name, "--sections"], ["inspect", name], ["chat", name]]
+    for arguments in [*commands, ["ask", name + "x", "mill?"]]:
+        status, out, err = run("", *arguments, "--model", checkpoint, stdin=b"the mill\n")
+        out += re.sub(r"\rLoading weights.*", "", err)
+        assert status == (arguments not in commands) and "\\x1b[2J" in out, arguments
+        assert not set(escapes) - set("[2J") & set(out) and "\nSource: forged" not in out, arguments
+
+
+def test_a_second_chat_on_one_history_is_refused_and_a_kill_frees_it(run, checkpoint, tmp_path):
+    command = [sys.executable, "-m", "pic_compressor_cli", "chat", "book.txt", "--history", "talk"]
+    (scratch := tmp_path / "scratch").mkdir()
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={**os.environ, "TMPDIR": str(scratch)})
+    with subprocess.Popen([*command, "--max_new_tokens", "2", "--model", checkpoint], **pipes) as first:
+        first.stdin.write(b"the mill\n")
+        first.stdin.flush()
+        while not Path("talk").exists() and first.poll() is None:
+            time.sleep(0.1)
+        status, _, err = run("chat --history talk --model", checkpoint, stdin=b"the river\n")
+        first.kill()
+    assert status == 1 and "Another chat is using talk" in err
+    assert not [file for file in scratch.rglob("*") if file.is_file() or file.name.startswith("tmp")]
+    status, _, err = run("chat --history talk --model", checkpoint)
+    assert status == 0 and "Resumed after 2 turns" in err
+
+
+@pytest.mark.parametrize(
+    "command, module, extra",
+    [
+        ("train", "datasets", "[evaluate,train]"),
+        ("evaluate", "evaluate", "[evaluate]"),
+        ("inspect x", "matplotlib", "[plots]"),
+    ],
+)
+def test_a_command_names_the_extra_that_it_lacks(run, monkeypatch, command, module, extra):
+    for name in {module, "evaluate"}:
+        monkeypatch.setitem(sys.modules, name, None)
+    status, _, err = run(command)
+    assert status == 1 and f"brillm-pic{extra}" in err and err.count("\n") == 1
+
+
+def test_the_everyday_commands_need_no_extra(run, python, base, checkpoint):
+    tiny.make_model(base, carrier="embeddings").save_pretrained("pic")
+    script = """
+import sys
+sys.modules.update(datasets=None, evaluate=None, matplotlib=None, psutil=None)
+from pic_compressor_cli.__main__ import main
+commands = ["compress a.txt", "ask a.txt Who?", "index a.txt", "chat", "summarize a.txt", "export a.txt Who?"]
+sys.stdin = open("a.txt")
+assert [main([*command.split(), "--model", "pic"]) for command in commands] == [0] * 6
+"""
+    python(script)
+    assert Path("prompt.safetensors").exists()

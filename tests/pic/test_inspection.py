@@ -2,10 +2,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from pic_compressor import training
-from pic_compressor.tasks.inspection import draw, inspect, pair_cosines, statistics
+from pic_compressor.similarity import pair_cosines, statistics
+from pic_compressor.tasks.inspection import draw, inspect
 from pic_compressor_cli.__main__ import main
 
 from . import reference, tiny
@@ -20,7 +22,19 @@ def test_a_lossless_slot_is_its_own_token(base, carrier, tmp_path):
     torch.testing.assert_close(found.to_tokens.diagonal(), torch.ones(len(found.slot_texts)))
     assert "".join(found.slot_texts) == TEXT and found.to_tokens.mean() < 0.9
     draw(found, tmp_path / "a.png")
-    assert imread(tmp_path / "a.png").std() > 0
+    assert imread(tmp_path / "a.png").shape == (700, 1200, 4)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.svg"])
+def test_a_picture_replaces_an_earlier_one_and_no_other_plot(model, tmp_path, name):
+    draw(inspect(model, TEXT), path := tmp_path / name)
+    first = path.read_bytes()
+    draw(found := inspect(model, TEXT + " mill"), path)
+    assert path.read_bytes() != first
+    (figure := Figure(figsize=(12, 7))).subplots().hist([1, 2, 2])
+    figure.savefig(path, dpi=100)
+    with pytest.raises(ValueError, match="left as it is"):
+        draw(found, path)
 
 
 @pytest.mark.parametrize("mask", ["block", "global"])

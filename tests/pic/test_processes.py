@@ -1,6 +1,7 @@
 """Several processes, kills and resumption, through the real command."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -25,9 +26,14 @@ torch.save = torn
 main(sys.argv[1:])
 """
 LAUNCHERS = {
-    "torchrun": "torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port 29611",
-    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port 29612",
+    "torchrun": "torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {}",
+    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {}",
 }
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 @pytest.fixture
@@ -46,7 +52,8 @@ def weights(folder):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_two_processes_equal_one_with_twice_the_batch(train, tmp_path, launcher):
-    command = [sys.executable, "-m", *LAUNCHERS[launcher].split(), "-m", "pic_compressor_cli", *train("two")]
+    command = [sys.executable, "-m", *LAUNCHERS[launcher].format(free_port()).split()]
+    command += ["-m", "pic_compressor_cli", *train("two")]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

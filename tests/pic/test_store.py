@@ -9,18 +9,17 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModel
 
 from pic_compressor import MemoryStore
-from pic_compressor.store import codec
-from pic_compressor.store.folders import sync
+from pic_compressor.store import codec, database
 from pic_compressor.store.terms import count_terms
 
 from . import tiny
+from .test_processes import free_port
 
 BOOK = "\n\n".join(tiny.text(8, seed) for seed in range(30))
 DOCUMENTS = {
@@ -154,6 +153,36 @@ def test_removing_or_replacing_leaves_no_text_on_disk(kv, tmp_path):
         store.remove("nothing")
 
 
+@pytest.mark.parametrize("replace", [False, True])
+def test_a_reader_that_keeps_old_text_on_disk_is_reported(store, monkeypatch, replace):
+    monkeypatch.setattr(database, "ERASE_SECONDS", 0.2)
+    with closing(sqlite3.connect(store.path / "store.sqlite", isolation_level=None)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM texts").fetchall()
+        with pytest.raises(OSError, match="still on disk"):
+            store.add("book", "harmless") if replace else store.remove("book")
+        assert b"zebras" in on_disk(store) and not store.search("zebra")
+        reader.commit()
+        with pytest.raises(KeyError):
+            store.remove("café", "nothing")
+        assert b"zebras" not in on_disk(store) and "café" in store
+
+
+def test_a_store_is_its_owners_alone(store):
+    with closing(sqlite3.connect(store.path / "store.sqlite")) as other:  # keeps the log
+        other.execute("SELECT * FROM settings").fetchall()
+        assert [path.stat().st_mode & 0o777 for path in (store.path, *store.path.iterdir())] == [0o700] + [0o600] * 3
+
+
+def test_a_temporary_store_answers_as_a_lasting_one(store, kv):
+    temporary = MemoryStore(None, kv)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(temporary.add, DOCUMENTS, DOCUMENTS.values()))
+    with pytest.raises(KeyError):
+        temporary.remove("book", "nothing")
+    assert temporary.ask("zebra", 4) == store.ask("zebra", 4) and temporary.nbytes > len(BOOK)
+
+
 def test_the_stated_disk_is_what_is_taken(kv, tmp_path):
     store = MemoryStore(tmp_path, kv, compress=False)
     store.add("a", tiny.text(3000))
@@ -228,11 +257,11 @@ store.add("book", "A short text. " * 50)
 
 def test_a_damaged_memory_is_made_again_and_other_damage_is_named(store, kv):
     before, file = store.get("café").slots, store.path / "store.sqlite"
-    with closing(sqlite3.connect(file)) as database, database:
-        database.execute("UPDATE memories SET data = zeroblob(99)")
+    with closing(sqlite3.connect(file)) as other, other:
+        other.execute("UPDATE memories SET data = zeroblob(99)")
     assert torch.equal(store.get("café").slots, before)
-    with closing(sqlite3.connect(file)) as database:
-        database.execute("PRAGMA user_version = 2")
+    with closing(sqlite3.connect(file)) as other:
+        other.execute("PRAGMA user_version = 2")
     with pytest.raises(ValueError, match="format 2.*Upgrade"):
         MemoryStore(store.path, kv)
     file.write_bytes(b"not a database" * 99)
@@ -248,35 +277,11 @@ def test_a_store_of_format_1_opens(tmp_path):
     assert store.text("river") == "长江。" and store.get("river").num_tokens == 9
 
 
-def test_a_folder_is_kept_in_step(store, tmp_path, compressed):
-    folder = tmp_path / "notes"
-    files = {"a.txt": "the mill", "deep/b.md": "the river", "c.txt": "a bridge", "d.txt": "north", ".git/x": "hidden"}
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    os.mkfifo(folder / "pipe")
-    assert len(sync(store, [tmp_path]).added) == 4
-    compressed.clear()
-    (folder / "a.txt").write_text("the hill")
-    (folder / "c.txt").unlink()
-    (folder / "d.txt").write_bytes(b"")
-    changes = sync(store, [folder])
-    assert [
-        [Path(name).name for name in names] for names in (changes.replaced, changes.unchanged, changes.removed)
-    ] == [
-        ["a.txt"],
-        ["b.md"],
-        ["c.txt"],
-    ]
-    assert compressed == ["the hill"] and "d.txt is empty" in changes.refused[0] and "pipe" in changes.refused[1]
-    assert store.text(str(folder / "d.txt")) == "north" and "book" in store
-
-
 def test_several_processes_share_the_indexing(checkpoint, kv, tmp_path):
     for i in range(5):
         (tmp_path / f"{i}.txt").write_text(tiny.text(60, i))
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
-    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", "29617", "-m", "pic_compressor_cli"]
+    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port()), "-m", "pic_compressor_cli"]
     command = [*launch, "index", ".", "--model", checkpoint]
     done = subprocess.run(command, cwd=tmp_path, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, capture_output=True)
     assert done.returncode == 0 and done.stderr.count(b"5 added") == 1, done.stderr
