@@ -110,14 +110,16 @@ def _read(file: Path, column: str) -> Iterable[str]:
 
 
 def _contents(file: Path, name: str) -> bytes:
+    data, size = bytearray(), file.stat().st_size
     try:
         with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1) if file.stat().st_size <= MAX_FILE_BYTES else None
+            while max(size, len(data)) <= MAX_FILE_BYTES and (chunk := stream.read(2**24)):
+                data += chunk
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{name} is damaged, or is not gzipped: {error}") from error
-    if data is None or len(data) > MAX_FILE_BYTES:
+    if max(size, len(data)) > MAX_FILE_BYTES:
         raise ValueError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 10**6:,} MB.")
-    return data
+    return bytes(data)
 
 
 def _decode(data: bytes, name: str) -> str:
@@ -133,7 +135,7 @@ def _decode(data: bytes, name: str) -> str:
                 raise ValueError(f"{name} is UTF-8, but line {line:,} holds bytes that are not.") from error
     found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, max_bytes=len(data))
     if not found["encoding"] or "\0" in (text := data.decode(found["encoding"], "replace")):
-        raise ValueError(f"{name} is not text: it is a binary file.")
+        raise ValueError(f"{name} is not text: it is a binary file, or holds NUL bytes.")
     return text
 
 
@@ -168,7 +170,10 @@ def _csv_rows(text: str, name: str, column: str, separator: str) -> Iterator[Row
     separators = declared[1] if declared else separator + ",;\t|"
     choices = [(n, s) for n, line in enumerate(lines[:TITLE_ROWS]) for s in separators if line.strip()] or [(0, ",")]
     headers = {(n, s): next(csv.reader([lines[n]], delimiter=s, skipinitialspace=True)) for n, s in choices}
-    top, separator = next((choice for choice in choices if _find(headers[choice], column)), choices[0])
+    widths = {choice: sum(map(bool, cells)) for choice, cells in headers.items()}
+    # Titles are narrower than a header. Under a row as wide as itself, a row is data, whatever it says.
+    tops = [(n, s) for n, s in choices if all(widths.get((m, s), 0) < max(widths[n, s], 2) for m in range(n))]
+    top, separator = next((choice for choice in tops if _find(headers[choice], column)), choices[0])
     header, lines = headers[top, separator], lines[top + 1 :]
 
     # Spreadsheets quote a TSV's cells as in CSV. Other programs write each row on one line, quotes and all.

@@ -236,13 +236,15 @@ def _file_rows(file: Path, columns: Sequence[str], takes_texts: bool) -> Iterabl
 
 def _contents(file: Path, name: str) -> bytes:
     check_bytes(file.stat().st_size, MAX_DATA_BYTES, name)
+    data = bytearray()
     try:
         with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
-            data = stream.read(MAX_DATA_BYTES + 1)
+            while len(data) <= MAX_DATA_BYTES and (chunk := stream.read(2**24)):
+                data += chunk
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{name} is damaged, or is not gzipped: {error}") from error
     check_bytes(len(data), MAX_DATA_BYTES, name)
-    return data
+    return bytes(data)
 
 
 def _checked(name: str, rows: Iterable[Row], columns: Sequence[str]) -> Iterator[tuple[str, Row]]:

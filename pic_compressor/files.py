@@ -118,4 +118,9 @@ def _convert(reader: str, data: bytes, name: str) -> Document:
         module = importlib.import_module(f".formats.{reader}", __package__)
     except ImportError as error:
         raise ValueError(f"Reading {name} needs the documents extra: pip install 'brillm-pic[documents]'.") from error
-    return module.read(data, name)
+    try:
+        return module.read(data, name)
+    except Exception as error:
+        if isinstance(error, ValueError) and str(error).startswith(name):  # a reader's own refusal
+            raise
+        raise ValueError(f"{name} is damaged: {shown(error)}") from error  # each parser has errors of its own

@@ -5,9 +5,11 @@ import email.policy
 import io
 import re
 from collections.abc import Iterator
+from email.headerregistry import HeaderRegistry
 from typing import Any
 
 from oxmsg import Message
+from w3lib.encoding import resolve_encoding
 
 from . import markup
 from .document import OLE, Document, EmptyFile, shown
@@ -25,11 +27,19 @@ def read(data: bytes, name: str) -> Document:
     else:
         data = data.removeprefix(b"\xef\xbb\xbf").lstrip()
         letters = re.split(rb"(?m)^(?=From \S+ .*\d\d:\d\d)", data) if data.startswith(b"From ") else [data]
-        messages = [email.message_from_bytes(letter, policy=email.policy.default) for letter in letters if letter]
+        messages = [email.message_from_bytes(letter, policy=_policy()) for letter in letters if letter]
         texts = [text for message in messages for text in _message(message, name, attachments)]
     listed = ", ".join(map(shown, dict.fromkeys(attachments)))
     text = markup.paragraphs(text.strip() for text in texts).replace("\r\n", "\n").replace("\0", "")
     return Document(text.encode(errors="replace").decode(), [f"attachments were not read: {listed}"] if listed else [])
+
+
+def _policy() -> Any:
+    """Addresses and dates are kept as they were written: the parser of addresses fails on some malformed ones."""
+    registry = HeaderRegistry()
+    for header in HEADERS:
+        registry.map_to_type(header, registry.default_class)
+    return email.policy.default.clone(header_factory=registry)
 
 
 def _message(message: Any, name: str, attachments: list[str]) -> Iterator[str]:
@@ -49,8 +59,10 @@ def _part(part: Any, name: str, attachments: list[str]) -> Iterator[str]:
         for child in children:
             yield from (_message if kind.startswith("message/") else _part)(child, name, attachments)
     elif kind.startswith(("text/plain", "text/html", "multipart/")) and not part.is_attachment():
+        if transfer := part["Content-Transfer-Encoding"]:  # with a space or comment after it, it would be ignored
+            part.replace_header("Content-Transfer-Encoding", transfer.cte)
         try:
-            text = to_text(part.get_payload(decode=True), name, part.get_content_charset())
+            text = to_text(part.get_payload(decode=True), name, resolve_encoding(part.get_content_charset("")))
         except EmptyFile:
             return
         yield page_text(text, name) if kind == "text/html" else text

@@ -29,6 +29,10 @@ def superscript(text: str) -> str:
     return text.replace(power, f"^{power}" if re.fullmatch(r"[-−–+]?\w+|\(.*\)", power) else f"^({power})")
 
 
+def struck(text: str) -> str:
+    return text.replace(text.strip(), f"~~{text.strip()}~~") if text.strip() else text
+
+
 def label(number: int, style: str) -> str:
     """A list item's number in one of HTML's styles: 1, a, A, i or I."""
     if style not in ("a", "A", "i", "I") or not 0 < number < 4000:

@@ -1,11 +1,8 @@
 """Reads Word, PowerPoint, Excel, EPUB and RTF, by writing out the blocks that anydoc finds in them."""
 
-import zipfile
-import zlib
 from collections.abc import Iterable
 
 import anydoc
-from lxml import etree
 
 from . import markup, office_extras
 from .document import OLE, Document, check_characters, shown
@@ -30,8 +27,6 @@ def read(data: bytes, name: str) -> Document:
         raise ValueError(f"{name} is locked with a password or by DRM. Save a copy without that.") from error
     except anydoc.ResourceLimitError as error:
         raise ValueError(f"{name} is too large or too deeply nested to be read ({shown(error)}).") from error
-    except (anydoc.ConvertError, zipfile.BadZipFile, zlib.error, etree.XMLSyntaxError, EOFError, RuntimeError) as error:
-        raise ValueError(f"{name} is damaged: {shown(error)}") from error
     writer = Writer(document, name)
     notes = [f"[{writer.marks[note.id]}] {writer.blocks(note.blocks)}" for note in document.notes]
     text = markup.paragraphs([*source.headers, writer.blocks(document.blocks), *notes, *source.footers])
@@ -101,4 +96,4 @@ class Writer:
             case "checkbox":
                 return "[x] " if inline.checked else "[ ] "
         text = (inline.text or "").replace("\xad", "")
-        return f"~~{text}~~" if inline.style and inline.style.strike and text.strip() else text
+        return markup.struck(text) if inline.style and inline.style.strike else text

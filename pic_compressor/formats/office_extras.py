@@ -125,6 +125,6 @@ def _lines(xml: bytes) -> list[str]:
         parts = paragraph.iter("{*}t", *(f"{{*}}{tag}" for tag in SPELLING))
         own = [part for part in parts if next(part.iterancestors("{*}p")) is paragraph]  # a text box has its own
         line = markup.one_line("".join(SPELLING.get(etree.QName(part).localname) or part.text or "" for part in own))
-        if not re.fullmatch(r"\W*\d{0,3}\W*", line):
+        if line and not (b"PAGE" in xml and re.fullmatch(r"\W*\d{0,3}\W*", line)):
             lines.append(line)
     return lines

@@ -12,7 +12,7 @@ from .text import to_text
 
 MAX_TAGS = 1_000_000
 MAX_COLUMN_SPAN = 1000  # as in browsers
-UNSEEN = "script, style, template, noscript, iframe, svg, datalist, rp, annotation, annotation-xml"
+UNSEEN = "script, style, template, iframe, svg, datalist, rp, annotation, annotation-xml"
 BLOCKS = {
     "address", "article", "aside", "blockquote", "caption", "center", "dd", "details", "div", "dl", "dt", "fieldset",
     "figcaption", "figure", "footer", "form", "header", "hr", "legend", "li", "main", "nav", "option", "p", "section",
@@ -74,6 +74,8 @@ def _pieces(parent: LexborNode) -> Iterator[tuple[str, bool]]:
             yield "\n", False
         elif tag == "sup":
             yield markup.superscript(SPACES.sub(" ", node.text())), False
+        elif tag in ("del", "s", "strike"):
+            yield markup.struck(SPACES.sub(" ", node.text())), False
         elif tag in ("msup", "mfrac"):
             parts = [_text(part) for part in node.iter()] or [""]
             yield "/".join(parts) if tag == "mfrac" else parts[0] + markup.superscript("".join(parts[1:])), False

@@ -82,12 +82,16 @@ def _line(text: str, position: int) -> int:
 def _find_header(lines: list[str], separators: str, columns: Sequence[str]) -> tuple[int, str]:
     """How many lines stand above the header, and its separator. Failing that, the first line is the header."""
     filled = [(number, line) for number, line in enumerate(islice(lines, TITLE_ROWS)) if line.strip()] or [(0, "")]
-    for number, line in filled:
-        for separator in separators:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            if all(find_column(cells, column) is not None for column in columns):
-                return number, separator
-    return filled[0][0], max(separators, key=filled[0][1].count)
+    found = []
+    for separator in separators:
+        widest = 0
+        for number, line in filled:
+            cells = [cell for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if cell]
+            # Titles are narrower than a header. Under a row as wide as itself, a row is data, whatever it says.
+            if widest < max(len(cells), 2) and all(find_column(cells, column) for column in columns):
+                found.append((number, separator))
+            widest = max(widest, len(cells))
+    return min(found, key=lambda place: place[0], default=(filled[0][0], max(separators, key=filled[0][1].count)))
 
 
 def _records(lines: list[str], separator: str, name: str, skipped: int) -> Iterator[tuple[int, list[str]]]:

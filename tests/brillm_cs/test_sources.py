@@ -70,6 +70,7 @@ def test_a_hub_id_goes_to_datasets_with_its_configuration_and_split(monkeypatch)
         ("a.csv", b'text\none\n"two\nthree\n', "row 2 has a quote"),
         ("a.txt", "北京是首都\n".encode() + b"\xe9.", "line 2 holds bytes"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1", "not text"),
+        ("a.csv", b"kind,body\ntext,One\nlink,Two\n", "no column 'text'"),
         ("a.html", b"<p>A page", "formatted document"),
     ],
 )

@@ -82,6 +82,7 @@ def test_a_folder_gives_its_text_files(tmp_path):
         ("a.csv", 'context,question,answers\na,b,c\nd,"e,f\ng,h,i\n', "line 3 has a quote"),
         ("a.csv", "context,question,answers,answers\na,b,c,d\n", "two columns named"),
         ("a.jsonl.gz", LINES, "is not gzipped"),
+        ("a.csv", "a,b,c\ncontext,question,answers\nd,e,f\n", "no column 'context'"),
         ("a.txt", LINES, "is no table"),
         ("a.csv", "context,question,answers\n", "a.csv"),
         ("a.jsonl", LINES + "{broken\n", "line 4 starts what is not JSON"),
@@ -89,7 +90,7 @@ def test_a_folder_gives_its_text_files(tmp_path):
         ("a.jsonl", "", "a.jsonl"),
         ("a.parquet", "not parquet", "a.parquet could not be read"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_bad_tables_are_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)

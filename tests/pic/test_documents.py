@@ -73,6 +73,9 @@ def test_a_page_is_in_the_charset_that_it_declares_unless_it_is_utf8(load, text,
             "<ol start=3><li>x<li value=9>y<ol type=a><li>z</ol></ol><ol type=I start=4><li>w",
             "3. x\n9. y\n  a. z\n\nIV. w",
         ),
+        ("<del>$10 </del>$8", "~~$10~~ $8"),
+        ("<table><tr><td><p>a<p>b<td>c<tr><td>d<td>e</table>", "| a b | c |\n| --- | --- |\n| d | e |"),
+        ("<table><tr><td><table><tr><td>a<td>b</table><td>c<tr><td>d<td>e</table>", "| a | b |\n\nc\n\nd\n\ne"),
         ("<pre>if a:\n    b</pre>", "if a:\n    b"),
         (
             "<table><tr><th colspan=2>A<th>C<tr><td rowspan=2>d<td>e<td>f<tr><td>h<td>i</table>",
@@ -82,7 +85,7 @@ def test_a_page_is_in_the_charset_that_it_declares_unless_it_is_utf8(load, text,
         ('<html><head><script src="a"/></head><body>XHTML</body></html>', "XHTML"),
         ("<font>" * 3000 + "deep", "deep"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_pages(load, page, text):
     assert load("a.html", page).text == text
@@ -120,7 +123,7 @@ def test_word_keeps_headers_footers_superscripts_and_annotated_words(load):
         paragraph(powers) + paragraph(ruby),
         header1=paragraph("Rope Works"),
         header2=paragraph("Rope Works"),
-        footer1=paragraph("RW-5512") + paragraph("7"),
+        footer1=paragraph("RW-5512") + paragraph(f'<w:fldSimple w:instr="PAGE">{run(7)}</w:fldSimple>'),
         styles=f'<w:style w:type="character" w:styleId="Up"><w:rPr>{RAISED}</w:rPr></w:style>',
     )
     assert load("a.docx", data).text == "Rope Works\n\n10^12 m^3\n\n東京\n\nRW-5512"
@@ -170,6 +173,15 @@ def test_mail_gives_its_headers_one_body_and_what_it_forwards(load):
     )
 
 
+def test_mail_as_mailers_really_label_it(load):
+    head = b"Content-Type: text/plain; charset=iso-8859-1\r\nContent-Transfer-Encoding: Quoted-Printable \r\n\r\n"
+    assert load("a.eml", head + b"It=92s =805.").text == "It’s €5."
+    assert (
+        load("a.eml", b"To: Ann <ann@\nCc: =?utf-8?q?Zo=C3=AB?= <z@b>\n\nHi").text
+        == "To: Ann <ann@\nCc: Zoë <z@b>\n\nHi"
+    )
+
+
 @pytest.mark.parametrize(
     "name, data",
     [
@@ -194,6 +206,7 @@ def test_files_without_text_are_empty(load, name, data):
         ("a.docx", b"plain text", "a.docx is damaged"),
         ("a.docx", word(paragraph("Torn"))[:-30], "a.docx is damaged"),
         ("a.docx", OLE + "EncryptedPackage".encode("utf-16-le"), "locked with a password"),
+        ("a.docx", word("<w:p>", header1="<w:p>"), "a.docx is damaged"),
         ("a.doc", OLE, "old Office file"),
         ("a.msg", OLE, "Outlook message"),
         ("a.odt", archive({"mimetype": "application/vnd.oasis.opendocument.text"}), "OpenDocument text.*Save it as"),
@@ -205,7 +218,7 @@ def test_files_without_text_are_empty(load, name, data):
         ("a.html", b"<p>" * 1_000_001, "limit of 1,000,000 HTML tags"),
         ("a.html", b"<div>" * 2000, "too deeply"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_bad_files_are_refused_by_their_cause(load, name, data, message):
     with pytest.raises(ValueError, match=message):
