@@ -36,7 +36,7 @@ def is_hub_id(source: str) -> bool:
     return not (path.exists() or source.startswith(("/", ".", "~")) or _suffix(path) in (*FORMATS, *MARKUP))
 
 
-def read_documents(source: str, column: str = "text", split: str = "train", *, limit: int | None = None) -> list[str]:
+def read_documents(source: str, column: str = "text", split: str = "train") -> list[str]:
     """One document for each row, or for each text file.
 
     Blank documents and exact repeats are dropped, since a repeat could land on both sides of a held-out split.
@@ -45,22 +45,15 @@ def read_documents(source: str, column: str = "text", split: str = "train", *, l
         source: A Hub dataset (`ID` or `ID:CONFIG`), a file, or a folder.
         column: The column that holds the text.
         split: Of a Hub dataset.
-        limit: The most characters to accept. Past it, reading stops with an error.
 
     Example:
         >>> documents = read_documents("articles.jsonl", column="body")
     """
-    documents: dict[str, None] = {}
-    length = 0
-    for text in _texts(source, column, split):
-        length += len(text)
-        if limit and length > limit:
-            raise ValueError(f"{_shown(source)} holds more than the limit of {limit:,} characters. Give a part of it.")
-        documents[text.replace("\r\n", "\n").strip()] = None
-    documents.pop("", None)
+    texts = (text.replace("\r\n", "\n").strip() for text in _texts(source, column, split))
+    documents = list(dict.fromkeys(filter(None, texts)))
     if not documents:
         raise ValueError(f"The corpus is empty: {_shown(source)} has no text.")
-    return list(documents)
+    return documents
 
 
 def _texts(source: str, column: str, split: str) -> Iterable[str]:

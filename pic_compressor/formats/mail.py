@@ -36,7 +36,7 @@ def read(data: bytes, name: str) -> Document:
 
 def _policy() -> Any:
     """Addresses and dates are kept as they were written: the parser of addresses fails on some malformed ones."""
-    registry = HeaderRegistry()
+    registry: Any = HeaderRegistry()
     for header in HEADERS:
         registry.map_to_type(header, registry.default_class)
     return email.policy.default.clone(header_factory=registry)

@@ -108,10 +108,3 @@ def test_a_folder_names_what_it_skipped(tmp_path, caplog):
     assert read_documents(str(tmp_path)) == ["Kept"]
     assert all(said in caplog.text for said in ("passwords.txt (a key", "b\\x1b.md (ignored", "c.html (not"))
     assert read_documents(str(tmp_path / "passwords.txt")) == ["hunter2"]
-
-
-def test_a_limit_refuses_and_never_cuts(tmp_path):
-    (tmp_path / "a.csv").write_text("text\nOne\nTwo\n")
-    assert read_documents(str(tmp_path / "a.csv"), limit=6) == ["One", "Two"]
-    with pytest.raises(ValueError, match="limit of 5 characters"):
-        read_documents(str(tmp_path / "a.csv"), limit=5)
