@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import signal
+import sqlite3
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -56,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         check_paths(values)
         with printed_warnings(), tidy_termination():
             importlib.import_module(f"{__package__}.{name}").run(COMMANDS[name](**values), *extra)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, sqlite3.OperationalError) as error:
         say(f"pic-compressor: {' '.join(str(error).split())}")
         return 1
     except KeyboardInterrupt:

@@ -25,6 +25,7 @@ MAX_JSON_BYTES = 10_000_000
 CARD_TITLE = "# PIC compressor for "
 CARD_SECTIONS = ["Use", "Training", "Results", "Limits"]
 CARD_ENDINGS = ("it can reveal its text.", "cannot read `kv` memories.")
+TRAINER_CARD = b"<!-- This model card has been generated automatically"  # its reader is told to remove this
 SAVE_SECONDS = 10  # a card that is this much newer than its record was edited
 
 
@@ -83,6 +84,8 @@ def _is_own(file: Path) -> bool:
         return is_record(file)
     if file.suffix not in (".md", ".py") and is_checkpoint(file.parent):
         return True  # weights, config and tokenizer are the model, which other tools may have saved too
+    if file.name == CARD_NAME and is_checkpoint(file.parent) and TRAINER_CARD in file.read_bytes():
+        return True
     if listed := _listed(file.parent).get(file.name):
         return file_checksum(file) in listed
     if file.suffix == ".py":

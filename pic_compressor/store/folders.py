@@ -166,10 +166,11 @@ def _origin(file: Path, given: Path, old: Origin | None) -> Origin:
 
 def finish(store: MemoryStore, plan: Plan, changes: Changes) -> None:
     """Once every file is read, remove the documents that are no longer true, and erase all that was dropped."""
-    taken = [Path(name) for name in (*changes.added, *changes.replaced, *changes.unchanged)]
     roots = set(plan.roots)
     elsewhere = {file: o for file, o in plan.stored.items() if file not in roots and roots.isdisjoint(file.parents)}
-    moved = moved_files(elsewhere, taken, set(map(Path, changes.added)), lambda file: store.text(str(file)))
+    unread = set(map(Path, (*changes.refused, *changes.skipped)))
+    added = set(map(Path, changes.added))
+    moved = moved_files(elsewhere, plan.files, added, lambda file: "" if file in unread else store.text(str(file)))
     changes.removed += map(str, (*plan.doomed, *moved))
     if changes.removed or changes.replaced:
         store.remove(*filter(store.__contains__, changes.removed))

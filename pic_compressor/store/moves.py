@@ -3,6 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from itertools import starmap
 from pathlib import Path
 
 from .origins import Origin, identify
@@ -34,40 +36,47 @@ def emptied_folders(missing: Iterable[Path], present: Iterable[Path]) -> dict[Pa
 
 
 def moved_files(
-    stored: dict[Path, Origin], present: Iterable[Path], added: Collection[Path], text: Callable[[Path], str]
+    stored: dict[Path, Origin], present: Collection[Path], added: set[Path], text: Callable[[Path], str]
 ) -> list[Path]:
     """Those `stored` files, missing from their places, whose folders now hold `present` files under another name.
 
-    A folder that kept its inode needs one file name in common. Any other needs most of its names, and half of its
-    files with much the same text among those just `added`: a twin that was stored all along is a backup.
+    A folder that kept its inode needs one name or text in common, as inodes are used again. Any other needs most of
+    its names, and half of its texts, among the files just `added`: a twin that was stored all along is a backup.
     """
     by_name, by_folder = defaultdict(list), defaultdict(list)
     for file in present:
         by_name[file.name].append(file)
     for file, origin in stored.items():
-        by_folder[Path(origin.folder)].append(file)
+        if is_missing(file):
+            by_folder[Path(origin.folder)].append(file)
+    folders = {folder for file in present for folder in file.parents} if by_folder else set()
+    by_identity = {identify(folder): folder for folder in folders if folder.is_dir()}
+    terms = cache(lambda file: frozenset(count_terms(text(file))))
 
-    moved = []
-    for old, files in by_folder.items():
-        if not (missing := list(filter(is_missing, files))):
-            continue
-        pairs = defaultdict(list)  # for each folder that may be the new one, the files that it has too
-        for file in missing:
-            inner = file.relative_to(old).parts
-            for other in by_name[file.name]:
-                if other.parts[-len(inner) :] == inner:
-                    pairs[other.parents[len(inner) - 1]].append((file, other))
-        identities = {stored[file].identity for file in missing}
-        for new, shared in pairs.items():
-            fresh = [(a, b) for a, b in shared if b in added or stored[a].identity is None]
-            has_names = 2 * len(fresh) > len(missing)
-            is_copy = has_names and 2 * sum(_is_edit(text(a), text(b)) for a, b in fresh) >= len(missing)
-            if is_copy or (new.is_dir() and identify(new) in identities):
-                moved += missing
-                break
-    return moved
+    def is_edit(old: Path, new: Path) -> bool:
+        return len(terms(old) & terms(new)) >= SHARED_TERMS * min(len(terms(old)), len(terms(new))) > 0
+
+    def has_moved(folder: Path, missing: list[Path]) -> bool:
+        namesakes = _namesakes(folder, missing, by_name)
+        if renamed := by_identity.get(stored[missing[0]].identity or ""):
+            inside = [file for file in added if file.is_relative_to(renamed)]
+            if renamed in namesakes or any(is_edit(old, new) for old in missing for new in inside):
+                return True
+        for pairs in namesakes.values():
+            fresh = [(old, new) for old, new in pairs if new in added or stored[old].identity is None]
+            if 2 * len(fresh) > len(missing) and 2 * sum(starmap(is_edit, fresh)) >= len(missing):
+                return True
+        return False
+
+    return [file for folder, missing in by_folder.items() if has_moved(folder, missing) for file in missing]
 
 
-def _is_edit(old: str, new: str) -> bool:
-    before, after = count_terms(old).keys(), count_terms(new).keys()
-    return len(before & after) >= SHARED_TERMS * min(len(before), len(after)) > 0
+def _namesakes(folder: Path, files: list[Path], by_name: dict[str, list[Path]]) -> dict[Path, list[tuple[Path, Path]]]:
+    """For each folder that has some of `files` where `folder` had them, those pairs of old and new."""
+    pairs = defaultdict(list)
+    for file in files:
+        inner = file.relative_to(folder).parts
+        for other in by_name.get(file.name, ()):
+            if other.parts[-len(inner) :] == inner:
+                pairs[other.parents[len(inner) - 1]].append((file, other))
+    return pairs

@@ -104,6 +104,13 @@ def test_a_renamed_folder_takes_its_old_texts_along(store, notes, tmp_path):
     assert held(store) == under("new", edits)
 
 
+@pytest.mark.parametrize("files", [{"a.txt": ""}, {"renamed.txt": "the mill has 6 sails"}])
+def test_so_does_one_whose_only_file_was_emptied_or_renamed_too(store, tmp_path, files):
+    sync(store, [write(tmp_path / "notes", {"a.txt": FILES["a.txt"]})])
+    (new := (tmp_path / "notes").rename(tmp_path / "new")).joinpath("a.txt").unlink()
+    assert sync(store, [write(new, files)]).removed == [str(tmp_path / "notes/a.txt")]
+
+
 @pytest.mark.parametrize("is_old_store", [False, True])
 def test_so_does_one_that_moved_to_another_drive(store, notes, tmp_path, is_old_store):
     for name in FILES if is_old_store else ():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModel
+from transformers import AutoModel, Trainer
 
 from pic_compressor import Chat, Memory
 from pic_compressor.model import checkpoint_folder
@@ -109,6 +109,15 @@ def test_a_save_that_broke_off_can_be_repeated(own, base, tmp_path, monkeypatch,
         other.save_pretrained(tmp_path)
     tiny.make_model(base, form="corrected").save_pretrained(tmp_path)
     assert AutoModel.from_pretrained(tmp_path).config.form == "corrected"
+
+
+def test_a_checkpoint_replaces_the_card_that_the_stock_trainer_put_over_its_own(own, tmp_path):
+    trainer = Trainer(own, arguments(tmp_path))
+    trainer.save_model()
+    trainer.create_model_card()
+    assert "# PIC compressor" not in (tmp_path / "README.md").read_text()
+    trainer.save_model()
+    assert "# PIC compressor" in (tmp_path / "README.md").read_text()
 
 
 def test_an_adapter_replaces_only_its_like(own, checkpoint, tmp_path):
