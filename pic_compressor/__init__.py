@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from .integrations.vllm import prompt_embeds
@@ -17,8 +17,9 @@ from .tasks.summaries import summarize
 DEFAULT_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-kv")
 EMBEDDINGS_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-embeddings")
 
-AutoConfig.register(PicCompressorConfig.model_type, PicCompressorConfig)
-AutoModel.register(PicCompressorConfig, PicCompressorModel)
+AutoConfig.register(PicCompressorConfig.model_type, PicCompressorConfig, exist_ok=True)
+for _auto_class in (AutoModel, AutoModelForCausalLM):
+    _auto_class.register(PicCompressorConfig, PicCompressorModel, exist_ok=True)
 PIPELINE_REGISTRY.register_pipeline(TASK, PicQuestionAnsweringPipeline, pt_model=AutoModel)
 
 __all__ = [

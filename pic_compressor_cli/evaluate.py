@@ -1,8 +1,6 @@
 """`pic-compressor evaluate`"""
 
 import json
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 from pic_compressor.evaluation import (
@@ -12,8 +10,10 @@ from pic_compressor.evaluation import (
     join_passages,
     sample_passages,
 )
+from pic_compressor.evaluation.answers import check_cache
 from pic_compressor.model.card import CARD_NAME, RECORD_NAME
 from pic_compressor.model.checkpoint_folder import check_names, read_json
+from pic_compressor.model.hub import save_card
 from pic_compressor.model.results import table
 from pic_compressor.model.saving import check_replaceable, replacing
 
@@ -48,7 +48,7 @@ def run(options: EvaluateOptions) -> None:
             draft.write_text(json.dumps(result, indent=1) + "\n")
     if options.add_to_card:
         model.record_result(options.add_to_card, result)
-        model.save_card(options.model)
+        save_card(model, options.model)
 
 
 def check_outputs(options: EvaluateOptions) -> None:
@@ -59,19 +59,10 @@ def check_outputs(options: EvaluateOptions) -> None:
     if options.json:
         check_replaceable(options.json, RESULT, is_result)
     if options.cache:
-        check_replaceable(options.cache, "a cache of answers", is_cache)
+        check_cache(options.cache)
     if options.json and options.cache and Path(options.json).resolve() == Path(options.cache).resolve():
         raise ValueError("--json and --cache name the same file.")
 
 
 def is_result(path: Path) -> bool:
     return read_json(path).keys() >= {"carrier", "ratio", "documents", "conditions"}
-
-
-def is_cache(path: Path) -> bool:
-    query = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
-    try:
-        with closing(sqlite3.connect(path)) as database:
-            return database.execute(query).fetchall() == [("answers", "key"), ("answers", "answer")]
-    except sqlite3.DatabaseError:
-        return False

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import pic_compressor
 from pic_compressor import Memory, PicCompressorModel
 from pic_compressor.files import load_stream, noted_text, shown
+from pic_compressor.model.saving import draft_folder
 
 from .options import ModelOptions
 
@@ -66,7 +68,7 @@ def _read_standard_input() -> str | Memory:
     stream: Any = sys.stdin.buffer
     if not is_safetensors(stream.peek()):
         return noted_text(load_stream(stream, "Standard input"), "Standard input")
-    with tempfile.TemporaryDirectory() as folder:
+    with draft_folder(Path(tempfile.gettempdir()), uuid.uuid4().hex) as folder:
         path = Path(folder, "standard-input")
         path.write_bytes(stream.read())
         return Memory.load(path)

@@ -11,7 +11,9 @@ from transformers import HfArgumentParser, TrainingArguments, set_seed
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
 from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
+from pic_compressor.model.card import round_weights
 from pic_compressor.model.checkpoint_folder import is_checkpoint
+from pic_compressor.model.hub import check_destination, public_config, save_card
 from pic_compressor.model.results import table
 from pic_compressor.training.resuming import (
     SETTINGS_NAME,
@@ -94,8 +96,8 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     set_seed(args.seed)
     model = build_model(options, args, checkpoint)
     if args.push_to_hub:
-        model.public_config()
-    model.check_destination(args.output_dir)
+        public_config(model.config)
+    check_destination(model, args.output_dir)
     if options.eval_size and not is_qa and len(training.distillation_examples(model, held_out, training.Mix())) < 2:
         needed = 20 * model.config.segment_size
         raise ValueError(
@@ -135,7 +137,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         )
         terminal.show(table(result))
         model.record_result("Held out from the training data", result)
-        model.save_card(args.output_dir)
+        save_card(model, args.output_dir)
     if args.push_to_hub:
         trainer.push_to_hub()
     say(args, f"The checkpoint and its card are in {args.output_dir}.")
@@ -143,7 +145,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
 
 def save(model: PicCompressorModel, options: TrainOptions, args: TrainingArguments) -> None:
     if options.half_weights:
-        model.round_weights()
+        round_weights(model)
     model.eval().save_pretrained(args.output_dir, is_main_process=args.should_save)
 
 

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from pic_compressor import PicCompressorModel
 from pic_compressor.data import Question, load_passages
 from pic_compressor.evaluation.report import Scores, summarize
-from pic_compressor.model.branches import Tree, greedy, read_trees
+from pic_compressor.model.branches import Tree
+from pic_compressor.model.cache import Part
 from pic_compressor.model.losses import token_losses
-from pic_compressor.model.reader import Part
 from pic_compressor.model.segments import count_slots
 
 SHOTS = 4
@@ -41,7 +41,7 @@ def final_number(solution: str) -> float | None:
 def contexts(model: PicCompressorModel, solved: list[Question]) -> dict[str, list[Part]]:
     pairs = ((("user", problem.text), ("assistant", problem.answers[0])) for problem in solved)
     turns = model.layout.turns([{"role": role, "content": content} for pair in pairs for role, content in pair])
-    memories = model.compress_each(
+    memories = model.compressor.compress(
         [turns] * len(RATIOS), [count_slots(len(turns.ids), ratio, None) for ratio in RATIOS]
     )
     return {
@@ -66,12 +66,12 @@ def measure(
         whole = Tree([], [prompt + solution[:-1] for prompt, solution in zip(prompts, solutions, strict=True)])
         parts = contexts(model, rng.sample(solved, SHOTS))
         for name in (*reads, "no_context"):
-            past = model.reader.read([[layout.sink, *parts[name]]])
-            replies = greedy(model.reader, model.embed, past, [Tree([], prompts)], model.stop_ids, MAX_NEW_TOKENS)
-            hidden, _, tips = read_trees(model.reader, model.embed, past, [whole])
-            for problem, reply, solution, tip in zip(group, map(layout.text, replies), solutions, tips, strict=True):
-                states, wanted = hidden[tip.states][-len(solution) :], model.reader.tensor(solution)
-                scores[name]["loss"].append(token_losses(model.decoder.lm_head, states, wanted).tolist())
+            context = [[layout.sink, *parts[name]]]
+            replies = map(layout.text, model.continue_trees(context, [Tree([], prompts)], MAX_NEW_TOKENS))
+            read = zip(group, replies, solutions, model.read_trees(context, [whole]), strict=True)
+            for problem, reply, solution, states in read:
+                losses = token_losses(model.reader, states[-len(solution) :], model.reader.tensor(solution))
+                scores[name]["loss"].append(losses.tolist())
                 scores[name]["accuracy"].append([100.0 * (final_number(reply) == final_number(problem.answers[0]))])
                 scores[name]["format"].append([100.0 * ("####" in reply)])
     for own in scores.values():

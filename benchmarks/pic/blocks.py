@@ -1,4 +1,4 @@
-"""How text is cut and slots are shared, on documents of five passages held out from the training data."""
+"""How text is cut into segments and blocks, on documents of five passages held out from the training data."""
 
 import re
 from contextlib import AbstractContextManager, nullcontext
@@ -46,8 +46,7 @@ def main() -> None:
     options = parser.parse_args()
     model, held_out = AutoModel.from_pretrained(options.model), hold_out_passages(load_passages(options.data))[1]
     variants: dict[str, Any] = {"default": nullcontext(), "fixed edges": fixed_edges()}
-    for name, values in {"blocks": ("equal",), "spread": ("dense", "ends")}.items():
-        variants |= {f"{name}={value}": patch.object(model.config, name, value) for value in values}
+    variants["blocks=equal"] = patch.object(model.config, "blocks", "equal")
     sets = {
         "joined": (sample_passages(join_passages(held_out, 5), options.questions), list(variants)),
         "crossing": (crossing(model, held_out, options.crossing), ["default", "fixed edges"]),

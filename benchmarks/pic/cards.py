@@ -3,6 +3,8 @@
 from typing import Any
 
 import pic_compressor
+from pic_compressor.model.card import current_record
+from pic_compressor.model.hub import save_card
 
 from . import harness, strings
 from .targets import ROWS
@@ -68,5 +70,5 @@ def fidelity(carrier: str) -> dict[str, Any]:
 def main() -> None:
     for carrier, model in harness.both_carriers(pic_compressor.DEFAULT_CHECKPOINT).items():
         results, limits = answers(carrier) | fidelity(carrier), [*LIMITS[carrier], *BASE_LIMITS]
-        model.record = {**model.current_record(), "results": results, "limits": limits}
-        model.save_card(model.name_or_path)
+        model.record = {**current_record(model), "results": results, "limits": limits}
+        save_card(model, model.name_or_path)

@@ -15,9 +15,10 @@ from transformers import AutoModel
 from pic_compressor import Chat, PicCompressorModel
 from pic_compressor.data import Conversation, hold_out_conversations, load_conversations
 from pic_compressor.evaluation.report import summarize
-from pic_compressor.model.branches import Tree, greedy, read_trees
+from pic_compressor.model.branches import Tree
+from pic_compressor.model.cache import MemoryCache, Part
 from pic_compressor.model.losses import token_losses
-from pic_compressor.model.reader import Part, Past
+from pic_compressor.model.segments import Tokens
 
 from . import harness
 from .meters import cache_bytes, seconds
@@ -41,7 +42,11 @@ def exchanges(conversations: Sequence[Conversation]) -> list[tuple[str, str]]:
 
 def prefix(model: PicCompressorModel, messages: list[dict[str, Any]]) -> list[Part]:
     """The parts before the last message's own text."""
-    return model.layout.chat(messages)[:-2]
+    *earlier, last = messages
+    content = last["content"]
+    while isinstance(content[-1], list):
+        content = [*content[:-1], *content[-1]]
+    return [*model.layout.chat([*earlier, {**last, "content": [*content[:-1], Tokens("", [], [])]}])[:-2]]
 
 
 def views(chat: Chat) -> dict[str, list[Part]]:
@@ -53,12 +58,12 @@ def views(chat: Chat) -> dict[str, list[Part]]:
 
 
 def reply_losses(
-    model: PicCompressorModel, past: Past, message: str, reply: str, between: Sequence[int] = ()
+    model: PicCompressorModel, past: MemoryCache, message: str, reply: str, between: Sequence[int] = ()
 ) -> list[float]:
     given = [*between, *model.layout.ids(message), *model.layout.turn_end]
     wanted = [*model.layout.ids(reply), model.tokenizer.eos_token_id]
-    hidden = read_trees(model.reader, model.embed, past, [Tree([], [given + wanted[:-1]])])[0]
-    return token_losses(model.decoder.lm_head, hidden[-len(wanted) :], model.reader.tensor(wanted)).tolist()
+    hidden = model.reader.read(past.fork([0]), [given + wanted[:-1]], keep=len(wanted))
+    return token_losses(model.reader, hidden, model.reader.tensor(wanted)).tolist()
 
 
 def perplexities(losses: dict[str, list[list[float]]]) -> dict[str, Any]:
@@ -85,10 +90,10 @@ def next_replies(model: PicCompressorModel, held_out: list[Conversation], histor
         chat, following = long_history(model, exchanges(held_out[first:]))
         for number, exchange in enumerate(following[:45]):
             if number % 5 == 0:  # truncation is read again every fifth reply, and meanwhile gets the new turns free
-                truncated, since = model.reader.read([views(chat)["truncated"]]), len(chat.messages)
+                truncated, since = model.reader.prefill([views(chat)["truncated"]]), len(chat.messages)
             between = model.layout.turns(chat.messages[since:]).ids
             long["truncated"].append(reply_losses(model, truncated, *exchange, between))
-            long["chat"].append(reply_losses(model, model.reader.read([views(chat)["chat"]]), *exchange))
+            long["chat"].append(reply_losses(model, model.reader.prefill([views(chat)["chat"]]), *exchange))
             chat.add(*exchange)
     short: dict[str, list[list[float]]] = {"chat": [], "truncated": [], "whole": []}
     for conversation in [own for own in held_out if len(own) >= 12][::4]:
@@ -97,7 +102,7 @@ def next_replies(model: PicCompressorModel, held_out: list[Conversation], histor
         for own in earlier:
             chat.add(*own)
         for name, parts in views(chat).items():
-            short[name].append(reply_losses(model, model.reader.read([parts]), *exchange))
+            short[name].append(reply_losses(model, model.reader.prefill([parts]), *exchange))
     return {"long": perplexities(long), "single": perplexities(short)}
 
 
@@ -113,7 +118,7 @@ def early_facts(model: PicCompressorModel, held_out: list[Conversation], histori
             chat.add(*exchange)
             most = max(most, sum(map(len, prefix(model, chat.context("?")))))
             for name, parts in views(chat).items() if len(chat.messages) in FACT_TURNS else ():
-                replies = greedy(model.reader, model.embed, model.reader.read([parts]), [tree], model.stop_ids, 24)
+                replies = model.continue_trees([parts], [tree], 24)
                 texts = [model.layout.text(reply).lower() for reply in replies]
                 right = sum(fact[2].lower() in text for fact, text in zip(FACTS, texts, strict=True))
                 own = found.setdefault(name, dict.fromkeys(FACT_TURNS, 0))
@@ -132,9 +137,8 @@ def timing(model: PicCompressorModel, held_out: list[Conversation]) -> dict[str,
         plain = model.prepare_inputs([*chat.messages, {"role": "user", "content": message}])["input_ids"]
         times["chat"].append(seconds(partial(chat._generate, message, 1, {})))
         times["rereading"].append(seconds(lambda ids=plain: made.append(model.decoder(ids, logits_to_keep=1).cache)))  # type: ignore[misc]
-        past = model.reader.read([model.layout.chat(chat.context(message), add_generation_prompt=True)])
-        ours = sum(x.nbytes for x in (*past.keys, *past.values)) + (past.cells.nbytes if past.cells else 0)
-        sizes = {"chat": round(ours / 1e6, 1), "rereading": round(cache_bytes(made.pop()) / 1e6, 1)}
+        past = model.reader.prefill([model.layout.chat(chat.context(message), add_generation_prompt=True)])
+        sizes = {"chat": round(past.nbytes / 1e6, 1), "rereading": round(cache_bytes(made.pop()) / 1e6, 1)}
         chat.add(message, reply)
     spreads = {name: [round(f(own), 2) for f in (statistics.median, min, max)] for name, own in times.items()}
     return {**result, "first_token_seconds": spreads, "cache_mb": sizes}

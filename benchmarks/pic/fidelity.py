@@ -17,6 +17,7 @@ from pic_compressor.evaluation import sample_passages
 from pic_compressor.evaluation.conditions import truncate
 from pic_compressor.evaluation.metric import overlap, words
 from pic_compressor.evaluation.report import Scores, summarize
+from pic_compressor.model.objective import predict
 from pic_compressor.tasks.inspection import CUE_TOKENS
 from pic_compressor.training.examples import AS_TEXT, Branch, Mix, PicCollator, example, excerpts
 
@@ -40,7 +41,7 @@ def blank_scores() -> dict[str, Scores]:
 def forced(model: PicCompressorModel, context: Any, branches: list[Branch]) -> list[tuple[Tensor, Tensor]]:
     """For each branch's scored tokens, given the true ones before them: the loss, and whether each is the likeliest."""
     batch = PicCollator()([example([], AS_TEXT, [], branches)])
-    hidden, wanted = model.predict([context], batch["input_ids"], batch["branch_ids"], batch["labels"])
+    hidden, wanted = predict(model, [context], batch["input_ids"], batch["branch_ids"], batch["labels"])
     logits, sizes = model.decoder.lm_head(hidden).float(), [len(scored) for _, scored in branches]
     losses = torch.nn.functional.cross_entropy(logits, wanted, reduction="none")
     return list(zip(losses.split(sizes), (logits.argmax(dim=-1) == wanted).split(sizes), strict=True))

@@ -9,6 +9,7 @@ from transformers import AutoModel
 import pic_compressor
 from pic_compressor.data import load_passages
 from pic_compressor.evaluation import default_cache, evaluate_answers, join_passages, sample_passages
+from pic_compressor.model.hub import save_card
 from pic_compressor.model.results import table
 
 from .llmlingua import LlmLingua
@@ -37,7 +38,7 @@ def main() -> None:
         options.json.write_text(json.dumps(result, indent=1) + "\n")
     if options.add_to_card:
         model.record_result(options.add_to_card, result)
-        model.save_card(options.model)
+        save_card(model, options.model)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from ..data import Passage
 from ..model.memory import Memory
 from ..model.modeling_pic import Context, PicCompressorModel
 from ..model.results import CONDITIONS
+from ..model.saving import check_replaceable
 from .conditions import conditions, describe_setting
 from .metric import AnswerMatch
 from .report import Scores, summarize
@@ -28,12 +29,26 @@ def default_cache() -> Path:
     return cached_assets_path("brillm-pic") / "controls.sqlite"
 
 
+def check_cache(path: str | os.PathLike[str]) -> None:
+    check_replaceable(path, "a cache of answers", _is_cache)
+
+
+def _is_cache(path: Path) -> bool:
+    query = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            return database.execute(query).fetchall() in ([], [("answers", "key"), ("answers", "answer")])
+    except sqlite3.DatabaseError:
+        return False
+
+
 class AnswerCache:
     """Answers from plain text, which depend on the decoder and the task prompt but not on the compressor."""
 
     def __init__(self, model: PicCompressorModel, path: str | os.PathLike[str] | None, max_new_tokens: int) -> None:
         self.model, self.path, self.max_new_tokens = model, path or ":memory:", max_new_tokens
         if path:
+            check_cache(path)
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         reading = [model.layout.sink, vars(model.question_tree(["?"])), model.prompt.tolist(), sorted(model.stop_ids)]
         setting = [CACHE_VERSION, model.fingerprint, str(model.dtype), model.device.type, reading, max_new_tokens]

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from ..model.branches import IGNORE
 from ..model.losses import token_losses
-from ..model.modeling_pic import IGNORE, PicCompressorModel
+from ..model.modeling_pic import PicCompressorModel
+from ..model.objective import predict
 from ..model.results import CONDITIONS
 from ..training.examples import Mix, PicCollator, distillation_examples
 from .conditions import conditions, describe_setting
@@ -22,7 +24,6 @@ def evaluate_divergence(
     """KL(full text ‖ condition), in nats a token, on quotations from each segment and on the text that follows it."""
     rows = distillation_examples(model, texts, Mix())
     rows = rows[:: max(1, len(rows) // documents)][:documents]
-    head = model.decoder.get_output_embeddings()
     scores: dict[str, Scores] = {
         name: {"kl_quotation": [], "kl_continuation": []} for name in CONDITIONS if name != "full_text"
     }
@@ -31,9 +32,9 @@ def evaluate_divergence(
             batch = PicCollator()([rows[index]])
             tokens = batch["input_ids"], batch["branch_ids"], batch["labels"]
             is_quote = (batch["branch_ids"] <= rows[index]["quotes"])[batch["labels"] != IGNORE]
-            teacher, _ = model.predict([contexts["full_text"][place]], *tokens)
+            teacher, _ = predict(model, [contexts["full_text"][place]], *tokens)
             for name, score in scores.items():
-                losses = token_losses(head, model.predict([contexts[name][place]], *tokens)[0], teacher).cpu()
+                losses = token_losses(model.reader, predict(model, [contexts[name][place]], *tokens)[0], teacher).cpu()
                 score["kl_quotation"].append(losses[is_quote].tolist())
                 score["kl_continuation"].append(losses[~is_quote].tolist())
     return {

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..model.memory import Memory
 from ..model.modeling_pic import Context, PicCompressorModel
-from ..model.window import check_window
 
 
 @torch.no_grad()
@@ -24,15 +23,14 @@ def prompt_embeds(
     """
     if isinstance(prompt, str):
         tree = model.question_tree([prompt], instruction)
-        parts = [model.layout.sink, *model.context_parts(context), tree.stem + tree.branches[0]]
+        parts = [*model.layout.context(context), tree.stem + tree.branches[0]]
     elif context is not None or instruction is not None:
         raise ValueError("Messages hold their own memories and instructions: give a context only with a question.")
     else:
         parts = model.layout.chat(prompt, add_generation_prompt=True)
     memories = [part for part in parts if isinstance(part, Memory)]
-    model.check_memories([parts])
     if any(memory.carrier != "embeddings" for memory in memories):
         raise ValueError("A kv memory is no input embedding. Compress the text with an embeddings checkpoint.")
-    check_window(model.window, memories, sum(len(part) for part in parts if isinstance(part, list)) + 1)
+    model.reader.check([[*memories]], [sum(len(part) for part in parts if isinstance(part, list)) + 1])
     pieces = [part.embeddings if isinstance(part, Memory) else model.embed(part) for part in parts if len(part)]
     return torch.cat([piece.to("cpu", model.dtype) for piece in pieces])

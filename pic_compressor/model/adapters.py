@@ -1,6 +1,7 @@
 """The compressor's LoRA layers, which never write to the weights that they share with the decoder."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,12 +9,13 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from .decoder import Layer, linear, projections
+
 OWN = "pic"
-PROJECTIONS = {"self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
 
 
 class OwnAdapter(nn.Linear):
-    """A projection of the base under the checkpoint's own PEFT LoRA layer. Only the two factors are submodules.
+    """A projection of the base, plus the checkpoint's own low-rank term. Only the two factors are submodules.
 
     So the base's weights are in no checkpoint of ours, and a user's PEFT calls cannot switch this adapter off.
     """
@@ -21,19 +23,24 @@ class OwnAdapter(nn.Linear):
     def __init__(self, projection: nn.Linear, rank: int) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = projection.in_features, projection.out_features
-        self.__dict__.update(projection=projection, layer=projection, weight=projection.weight, bias=projection.bias)
+        self.__dict__.update(project=linear(projection), weight=projection.weight, bias=projection.bias)
         self.factors = nn.ModuleList()
         if rank:
             self.set_rank(rank)
 
     def set_rank(self, rank: int) -> None:
         """Start afresh, as a zero of this rank. The factors are float32 whatever the base is."""
-        layer = lora.Linear(self.__dict__["projection"], OWN, LoraConfig(), r=rank, lora_alpha=rank)
-        self.factors = nn.ModuleList([layer.lora_A[OWN], layer.lora_B[OWN]]).float()
-        self.__dict__["layer"] = layer
+        shapes = (self.in_features, rank), (rank, self.out_features)
+        down, up = (nn.Linear(*shape, False, self.weight.device, torch.float32) for shape in shapes)
+        nn.init.zeros_(up.weight)
+        self.factors = nn.ModuleList([down, up])
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.__dict__["layer"](input)
+        output = self.__dict__["project"](input)
+        if not self.factors:
+            return output
+        down, up = self.factors
+        return (output + up(down(input.to(next(down.parameters()).dtype)))).to(output.dtype)
 
 
 class CompressorLinear(lora.Linear):
@@ -86,15 +93,31 @@ class CompressorLinear(lora.Linear):
         return self
 
 
-def add_adapters(tree: Any, rank: int, targets: Sequence[str]) -> None:
-    """Wrap every projection of `tree`; those not in `targets` get no adapter of their own."""
-    if unknown := set(targets).difference(*PROJECTIONS.values()):
-        raise ValueError(f"lora_targets names no projection of the base: {', '.join(sorted(unknown))}.")
-    for layer in tree.layers:
-        for part, names in PROJECTIONS.items():
-            parent = getattr(layer, part)
-            for name in names:
-                setattr(parent, name, CompressorLinear(getattr(parent, name), rank if name in targets else 0))
+class Adapters(nn.Module):
+    """The projections of the base's first layers, under the base's own names, by which PEFT finds them.
+
+    Those not in `targets` get no adapter of the checkpoint's.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module], rank: int, targets: Sequence[str]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList()
+        for layer in layers:
+            if unknown := set(targets) - {name for _, name, _ in projections(layer)}:
+                raise ValueError(f"lora_targets names no projection of the base: {', '.join(sorted(unknown))}.")
+            parents: dict[str, nn.ModuleDict] = {}
+            for parent, name, projection in projections(layer):
+                own = parents.setdefault(parent, nn.ModuleDict())
+                own[name] = CompressorLinear(projection, rank if name in targets else 0)
+            self.layers.append(nn.ModuleDict(parents))
+
+    def over(self, layers: Sequence[Layer]) -> list[Layer]:
+        """The decoder's layers, of which the first take these projections."""
+        adapted = list(layers)
+        for at, parents in enumerate(self.layers):
+            own = {name: module for parent in parents.children() for name, module in parent.named_children()}
+            adapted[at] = replace(layers[at], projections=own)
+        return adapted
 
 
 def match_ranks(model: nn.Module, weights: dict[str, Tensor]) -> None:

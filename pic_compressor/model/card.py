@@ -24,6 +24,33 @@ def weights_checksum(weights: dict[str, Tensor]) -> str:
     return f"{checksum:08x}"
 
 
+def current_record(model: Any) -> dict[str, Any]:
+    """The model's `record`, less any results and limits that other weights than the present ones gave."""
+    checksum = weights_checksum(model.state_dict())
+    if model.record.get("weights", checksum) == checksum:
+        return {**model.record, "weights": checksum}
+    return {**model.record, "results": {}, "limits": [], "changed": True, "weights": checksum}
+
+
+def record_stage(model: Any, stage: dict[str, Any]) -> None:
+    stages = [*model.record.get("stages", []), stage]
+    model.record.update(current_record(model), stages=stages, changed=False, decoder=model.fingerprint)
+
+
+def describe(model: Any, **metadata: Any) -> None:
+    """Add fields such as `license`, `language` and `tags` to the card's header."""
+    given = {name: value for name, value in metadata.items() if value}
+    model.record["metadata"] = {**model.record.get("metadata", {}), **given}
+
+
+def round_weights(model: Any) -> None:
+    """Round what was trained to float16, and keep its record. What 16 bits hold exactly is stored in 16 bits."""
+    changed = current_record(model).get("changed", False)
+    for tensor in model.state_dict().values():
+        tensor.copy_(tensor.half())
+    model.record.update(current_record(model), changed=changed)
+
+
 def make_card(template: Path, config: PicCompressorConfig, record: dict[str, Any], repo_id: str | None) -> ModelCard:
     names = [name for name in (config.decoder_model, config.base_model) if name]
     stages = record.get("stages", [])

@@ -3,6 +3,9 @@
 from typing import Any
 
 from transformers import PreTrainedConfig
+from transformers.utils.versions import require_version
+
+require_version("transformers>=5.24", "This PIC checkpoint's code needs it: pip install --upgrade transformers")
 
 CHECKPOINT_VERSION = 3
 CHOICES = {
@@ -10,7 +13,6 @@ CHOICES = {
     "mask": ("block", "global"),
     "form": ("selected", "corrected", "plain"),
     "blocks": ("equal", "dense", "salient"),
-    "spread": ("even", "dense", "ends"),
     "salience": ("counted", "learned"),
 }
 
@@ -28,7 +30,6 @@ class PicCompressorConfig(PreTrainedConfig):
         form: `selected` slots keep the keys and values that matter, unevenly among heads (the default for `kv`);
             `corrected` slots pool their block (the default for `embeddings`); `plain` is the paper's form.
         blocks: how a segment is cut into blocks; `salient` by default, `equal` in the plain form.
-        spread: how a text's slots are shared among its segments: by length, by salience, or favouring its ends.
         salience: what a token is worth; `counted` from its rarity, or `learned` from where answers lie.
         ratio: tokens to a slot, where `compress` is given no other.
         segment_size: the most tokens that attend to each other.
@@ -51,7 +52,6 @@ class PicCompressorConfig(PreTrainedConfig):
     mask: str = "block"
     form: str = ""
     blocks: str = ""
-    spread: str = "even"
     salience: str = "counted"
     ratio: float = 4
     segment_size: int = 256
@@ -69,9 +69,8 @@ class PicCompressorConfig(PreTrainedConfig):
         if not self.blocks:
             self.blocks = "equal" if self.form == "plain" else "salient"
         self.lora_targets = list(self.lora_targets)
-        if (
-            __package__ == "pic_compressor.model"
-        ):  # the installed pipeline serves, so none need be trusted from a repository
+        kwargs.pop("spread", None)  # checkpoints of formats 2 and 3 may name one; slots are always spread evenly
+        if __package__ == "pic_compressor.model":  # the installed pipeline serves, and no repository's need be trusted
             kwargs.pop("custom_pipelines", None)
         super().__post_init__(**kwargs)
         self.check()

@@ -1,162 +1,110 @@
-"""Runs the decoder's own `generate` over memories. It grows and reorders the text's cache, and never copies cells."""
+"""Settings for the stock `generate`, which is the only decoding loop."""
 
-import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from transformers import BatchFeature, DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from torch import Tensor
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
-from .attention import Packing, Pass
-from .cells import Cells
-from .memory import Memory
-from .reader import TRUNK, Part, Reader
+from .cache import MemoryCache
+from .placement import Memories, cache_for, pad_left
 
 DEFAULT_NEW_TOKENS = 20  # that of transformers
+# What would make a decoder's own generation config choose another token than the likeliest, and the values that do not.
+GREEDY: dict[str, Any] = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": None,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "stop_strings": None,
+}
+# These need the decoder's own attention and cache.
+DECODER_OPTIONS = ("position_ids", "output_attentions", "cache_implementation", "past_key_values")
 
 
-@dataclass(frozen=True)
-class Placement:
-    """The memories of one row, each with the number of the row's unpadded tokens that come before it."""
-
-    memories: list[tuple[int, Memory]]
-
-
-def pad_left(reader: Reader, rows: Sequence[list[int]], value: int) -> tuple[Tensor, Tensor]:
-    """Ids and their attention mask."""
-    ids = pad_sequence([reader.tensor(row) for row in rows], batch_first=True, padding_value=-1, padding_side="left")
-    return ids.masked_fill(ids < 0, value), (ids >= 0).long()
-
-
-def to_inputs(reader: Reader, rows: Sequence[Sequence[Part]], pad_id: int) -> BatchFeature:
-    tokens: list[list[int]] = [[] for _ in rows]
-    placements = [Placement([]) for _ in rows]
-    for ids, placement, parts in zip(tokens, placements, rows, strict=True):
-        for part in parts:
-            if isinstance(part, Memory):
-                placement.memories.append((len(ids), part))
-            else:
-                ids.extend(part)
-    input_ids, attention_mask = pad_left(reader, tokens, pad_id)
-    return BatchFeature({"input_ids": input_ids, "attention_mask": attention_mask, "memory": placements})
-
-
-def to_rows(sink: list[int], input_ids: Tensor, attention_mask: Tensor, memory: Any) -> list[list[Part]]:
-    """Each row's parts. The last is the text that follows the last memory."""
-    memories = memory if isinstance(memory, list | tuple) else [memory] * len(input_ids)
-    if len(memories) != len(input_ids):
-        raise ValueError(
-            f"There are {len(memories)} memories for {len(input_ids)} rows. A list gives one memory to each row; "
-            "join memories with +."
-        )
-    rows: list[list[Part]] = []
-    for padded, real, given in zip(input_ids, attention_mask.bool(), memories, strict=True):
-        ids = padded[real].tolist()
-        if isinstance(given, Placement):
-            edges = [0, *(at for at, _ in given.memories), len(ids)]
-            texts = [ids[start:end] for start, end in pairwise(edges)]
-            rows.append([texts[0]])
-            for (_, placed), text in zip(given.memories, texts[1:], strict=True):
-                rows[-1] += [placed, text]
-        elif isinstance(given, Memory):
-            rows.append([sink, given, ids])
-        elif given is None:
-            rows.append([ids])
-        else:
-            raise TypeError(f"memory takes a Memory or a list of them, not {type(given).__name__}.")
-        if not rows[-1][-1]:
-            raise ValueError("The prompt is empty: at least one token must follow the last memory.")
-    return rows
+def prepare_call(
+    model: Any, input_ids: Tensor | None, mask: Tensor | None, memory: Memories, cache: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    """The stock `generate`'s keyword arguments, with a cache that holds the memory."""
+    chosen = partial(setting, model.generation_config, options)
+    inputs = input_ids if options.get("inputs_embeds") is None else options["inputs_embeds"]
+    if inputs is None:
+        raise ValueError("generate() needs input_ids.")
+    if mask is None:
+        is_plain = chosen("pad_token_id") in (None, *model.stop_ids) or inputs.is_floating_point()
+        mask = torch.ones(inputs.shape[:2], device=inputs.device) if is_plain else inputs != chosen("pad_token_id")
+    unread = mask[:, 0 if cache is None else cache.get_seq_length() :].long().sum(dim=1).tolist()
+    new_tokens = count_new_tokens(model.generation_config, options, inputs.shape[1])
+    cache = cache_for(model.reader, memory, cache, unread, new_tokens)
+    for row, count in zip(cache.rows, unread, strict=True):
+        if row.tokens + count <= max([row.tokens, *(at for at, _ in row.insertions)]):
+            raise ValueError("The prompt is empty: at least one token must follow the last memory, or the cache.")
+    if (copies := max(chosen("num_beams") or 1, chosen("num_return_sequences") or 1)) > 1:
+        with torch.no_grad():
+            model.reader.read(cache, [[] for _ in cache.rows], keep=0)  # what comes before the prompt, once
+        cache.batch_repeat_interleave(copies)
+    needed = {"use_cache": True, "cache_implementation": None}
+    changes = {name: value for name, value in needed.items() if chosen(name) not in (None, value)}
+    tokenizer = {"tokenizer": model.tokenizer} if chosen("stop_strings") else {}
+    return {**tokenizer, **options, **changes, "attention_mask": mask.long(), "cache": cache}
 
 
-def setting(reader: Reader, options: dict[str, Any], name: str) -> Any:
-    """A generation setting: from the call, its generation config, or the decoder's, in that order."""
-    configs = options.get("generation_config"), reader.model.generation_config
-    values = [options.get(name), *(getattr(config, name, None) for config in configs)]
+def continue_rows(model: Any, cache: MemoryCache, prompts: list[Tensor], options: dict[str, Any]) -> list[list[int]]:
+    """The tokens that follow each row's embeddings, up to a stop token; greedily, unless `options` say otherwise."""
+    options = greedy_unless_asked(model.generation_config, options)
+    chosen = partial(setting, model.generation_config, options)
+    if (chosen("num_return_sequences") or 1) > 1 or options.get("return_dict_in_generate"):
+        raise ValueError("An answer is one text. For several, or for scores, call generate().")
+    given = chosen("eos_token_id")
+    stops = model.stop_ids | set(torch.tensor([] if given is None else given).flatten().tolist())
+    criteria = StoppingCriteriaList(options.get("stopping_criteria") or ())
+    if (chosen("num_beams") or 1) == 1:
+        criteria.append(SpareFinished(cache, stops))
+    embeddings, mask = pad_left(prompts)
+    ending = {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
+    own = {**options, **ending, "stopping_criteria": criteria, "return_dict_in_generate": False}
+    rows = model.generate(inputs_embeds=embeddings, attention_mask=mask, cache=cache, **own).tolist()
+    return [list(takewhile(lambda token: token not in stops, row)) for row in rows]
+
+
+def setting(config: GenerationConfig, options: dict[str, Any], name: str) -> Any:
+    """A generation setting: from the call, from its generation config, or from `config`, in that order."""
+    values = [options.get(name), *(getattr(own, name, None) for own in (options.get("generation_config"), config))]
     return next((value for value in values if value is not None), None)
 
 
-def length_options(reader: Reader, options: dict[str, Any], prompt_width: int) -> dict[str, Any]:
-    """Lengths as counts of new tokens: `max_length` and `min_length` measure the returned ids, which hold no memory."""
-    lengths: dict[str, Any] = {"max_new_tokens": DEFAULT_NEW_TOKENS}
-    for bound in ("max", "min"):
-        if (new := setting(reader, options, f"{bound}_new_tokens")) is not None:
-            lengths[f"{bound}_new_tokens"] = new
-        elif total := setting(reader, options, f"{bound}_length"):
-            lengths[f"{bound}_new_tokens"] = max(total - prompt_width, 0)
-    return {**lengths, "max_length": None, "min_length": None if "min_new_tokens" in lengths else 0}
+def count_new_tokens(config: GenerationConfig, options: dict[str, Any], prompt_width: int) -> int:
+    """`max_length` measures the returned ids, which hold no memory."""
+    if (count := setting(config, options, "max_new_tokens")) is not None:
+        return count
+    total = setting(config, options, "max_length")
+    return DEFAULT_NEW_TOKENS if total is None else max(total - prompt_width, 0)
 
 
-class CellReader(nn.Module):
-    """Stands in for the decoder's stack of layers during one call, and shows them `cells` beside the cache."""
-
-    def __init__(self, reader: Reader, cells: Cells) -> None:
-        super().__init__()
-        self.reader, self.cells, self.shifts = reader, cells, reader.tensor(cells.slots)[:, None]
-
-    def forward(
-        self,
-        input_ids: Tensor | None,
-        attention_mask: Tensor | None,
-        position_ids: Tensor,
-        cache: DynamicCache,
-        inputs_embeds: Tensor | None,
-        output_hidden_states: bool | None = None,
-        **kwargs: Any,
-    ) -> BaseModelOutputWithPast:
-        embeddings = inputs_embeds if input_ids is None else self.reader.embed(input_ids)
-        assert embeddings is not None
-        rows, width, before = *embeddings.shape[:2], cache.get_seq_length()
-        visible = torch.ones(rows, width, before + width, dtype=torch.bool, device=embeddings.device).tril(before)
-        if attention_mask is not None:
-            visible &= attention_mask[:, None].bool()
-        held = cache.layers if before else []
-        past_keys, past_values = [layer.keys for layer in held], [layer.values for layer in held]
-        packing = Packing([width] * rows, embeddings.device)
-        run = Pass(packing, past_keys, past_values, visible, keep_states=True, cells=self.cells)
-        with torch.inference_mode():  # which spares each small operation its bookkeeping
-            output = self.reader.layers(
-                inputs_embeds=embeddings.flatten(0, 1)[None],
-                position_ids=(position_ids + self.shifts).view(1, -1),
-                use_cache=False,
-                output_hidden_states=output_hidden_states,
-                pic_pass=run,
-            )
-        for layer, keys, values in zip(cache.layers, run.keys, run.values, strict=True):
-            layer.keys, layer.values = keys, values
-        states = output.hidden_states and tuple(x.view_as(embeddings).clone() for x in output.hidden_states)
-        return BaseModelOutputWithPast(output.last_hidden_state.view_as(embeddings), cache, states)
+def greedy_unless_asked(config: GenerationConfig, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with whatever in the decoder's `config` would steer the choice of tokens turned off."""
+    asked = options.get("generation_config")
+    steering = [name for name, value in GREEDY.items() if getattr(config, name, None) not in (None, value)]
+    return {name: GREEDY[name] for name in steering if getattr(asked, name, None) is None} | options
 
 
-@torch.no_grad()
-def generate(reader: Reader, rows: list[list[Part]], input_ids: Tensor, options: dict[str, Any]) -> Any:
-    for name in ("cache", "past_key_values", "inputs_embeds", "position_ids"):
-        if options.get(name) is not None:
-            raise ValueError(f"generate() builds its own {name} from a memory, so it cannot be given both.")
-    heads = [row[:-1] for row in rows]
-    past = reader.read(heads)
-    copies = max(setting(reader, options, name) or 1 for name in ("num_beams", "num_return_sequences"))
-    past = past.select([row for row in range(len(rows)) for _ in range(copies)])
-    cache = DynamicCache(zip(past.keys, past.values, strict=True), config=reader.model.config)
+class SpareFinished(StoppingCriteria):
+    """Stops nothing. `generate` feeds padding to rows that have ended, and this tells the cache to skip it."""
 
-    # generate() skips as many embeddings as the cache holds, and returns `input_ids` as the prompt.
-    tails, tail_mask = pad_left(reader, [row[-1] for row in rows if isinstance(row[-1], list)], 0)
-    decoder = reader.model
-    if past.cells:
-        decoder = copy.copy(decoder)
-        decoder._modules = {**decoder._modules, decoder.base_model_prefix: CellReader(reader, past.cells)}
-        decoder.set_output_embeddings(reader.head())
-    output = decoder.generate(
-        input_ids=input_ids.to(tails.device),
-        inputs_embeds=torch.nn.functional.pad(reader.embed(tails), (0, 0, past.width, 0)),
-        attention_mask=torch.cat([(past.branches[::copies] == TRUNK).long(), tail_mask], dim=1),
-        **{**options, "cache": cache, "cache_implementation": None, "use_cache": True},
-    )
-    if past.cells and not isinstance(output, Tensor):  # the cache holds only the text, and would mislead
-        return type(output)(**{name: value for name, value in output.items() if name != "cache"})
-    return output
+    def __init__(self, cache: MemoryCache, stop_ids: set[int]) -> None:
+        self.cache, self.stop_ids = cache, stop_ids
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        self.cache.finish([token in self.stop_ids for token in input_ids[:, -1].tolist()])
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)

@@ -1,18 +1,21 @@
 """Compresses a memory again. It has no tokens or hidden states, so its own slots and scores are all there is to use."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from .gates import best
 from .memory import Memory, Routes
-from .selection import Selector, best
+
+Corrector = Callable[[Tensor, Tensor, Tensor], Tensor]  # cells, their owners, and the factors by which their ratio grew
 
 MAX_DIRECT_RATIO = 64  # the highest that is trained; past it, segments are compressed at this ratio, then the whole
 
 
-def shrink(memory: Memory, slots: int, selector: Selector | None) -> Memory:
+def shrink(memory: Memory, slots: int, correct: Corrector | None) -> Memory:
     """`memory` in fewer `slots`, each of which spans a run of the old ones."""
     edges = torch.arange(slots + 1) * len(memory) // slots
     groups = torch.repeat_interleave(edges.diff())
@@ -20,7 +23,7 @@ def shrink(memory: Memory, slots: int, selector: Selector | None) -> Memory:
     spans = [(memory.spans[first][0], memory.spans[last - 1][1]) for first, last in pairwise(edges.tolist())]
     smaller = replace(memory, salience=salience, spans=spans)
     if memory.routes is not None:
-        cells, routes = _best_cells(memory.slots, memory.routes, slots, selector)
+        cells, routes = _best_cells(memory.slots, memory.routes, slots, correct)
         return replace(smaller, slots=cells, routes=routes)
     margins, device = memory.salience - salience[groups], memory.slots.device
     if memory.carrier == "embeddings":  # a mean of embeddings is no word, so the most salient one stands for the run
@@ -34,7 +37,7 @@ def shrink(memory: Memory, slots: int, selector: Selector | None) -> Memory:
     return replace(smaller, slots=pooled)
 
 
-def _best_cells(pool: Tensor, routes: Routes, slots: int, selector: Selector | None) -> tuple[Tensor, Routes]:
+def _best_cells(pool: Tensor, routes: Routes, slots: int, correct: Corrector | None) -> tuple[Tensor, Routes]:
     """The highest-scoring cells of the whole memory, wherever they lie, in their old order."""
     layers, heads, before = routes.owners.shape
     scores = routes.scores.permute(2, 0, 1)
@@ -42,10 +45,10 @@ def _best_cells(pool: Tensor, routes: Routes, slots: int, selector: Selector | N
     slot, layer, head = kept.view_as(scores).nonzero().view(slots, layers, heads, 3).permute(3, 1, 2, 0)
     owners, places, scores = (x[layer, head, slot] for x in (routes.owners, routes.places, routes.scores))
     cells = pool[layer, :, head, slot]
-    if selector is not None:
+    if correct is not None:
         factors = (MAX_DIRECT_RATIO * _token_spacing(routes)).clamp(1, before / slots)[slot]
         for at in range(layers):  # a layer at a time, so that no float32 copy of the whole is held
-            cells[at] = selector.correct_further(cells[at], owners[at], factors[at])
+            cells[at] = correct(cells[at], owners[at], factors[at])
     return cells.permute(0, 3, 1, 2, 4).contiguous(), Routes(owners, (places + 0.5) * (slots / before) - 0.5, scores)
 
 

@@ -1,164 +1,149 @@
-"""Saving and uploading a checkpoint: its trained weights, code, tokenizer and card, and nothing private."""
+"""Loading, saving and uploading a checkpoint: its trained weights, code, tokenizer and card, and nothing private."""
 
 import copy
+import json
 import os
 import shutil
 import tempfile
 import uuid
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import CommitInfo, HfApi
-from safetensors.torch import save_file
+from peft import PeftModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoTokenizer
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME, cached_file, logging
 
-from .card import CARD_NAME, TEMPLATE_NAME, make_card, weights_checksum
+from .adapters import match_ranks
+from .card import CARD_NAME, RECORD_NAME, TEMPLATE_NAME, current_record, make_card
 from .checkpoint_folder import check_files, file_checksum, save_files, write_record
 from .configuration_pic import PicCompressorConfig
-from .loading import public_name
+from .fingerprint import same_decoder
+from .loading import check_options, hub_options, public_name
 from .pipeline_pic import TASK, PicQuestionAnsweringPipeline
 from .saving import draft_folder
 
+logger = logging.get_logger(__name__)
 
-class PublishingMixin(PreTrainedModel):
-    """`record` holds the training stages and results that the card shows."""
 
-    record: dict[str, Any]
-    card_template: Path
-    _auto_class = "AutoModel"
+def load(kind: type, path: str, config: Any, decoder: Any, tokenizer: Any, options: dict[str, Any]) -> Any:
+    """A model of the class `kind`. The arguments are those of its `from_pretrained`."""
+    where = {
+        "revision": options.pop("revision", None),
+        "subfolder": options.pop("subfolder", ""),
+        **hub_options(options),
+    }
+    options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype")
+    if config is None:
+        fields = {name: options.pop(name) for name in PicCompressorConfig.__annotations__ if name in options}
+        config = PicCompressorConfig.from_pretrained(path, **where, **fields)
+    check_options(options)
+    if config.model_type != PicCompressorConfig.model_type:
+        raise ValueError(f"{path} is a {config.model_type} model, not a PIC checkpoint. Train one over it.")
+    if tokenizer is None and _find(path, "tokenizer.json", where):
+        tokenizer = AutoTokenizer.from_pretrained(path, config=config, **where)
+    try:
+        weights = load_file(cached_file(path, SAFE_WEIGHTS_NAME, **where))
+    except SafetensorError as error:
+        raise ValueError(f"The weights of {path} are damaged: {error}") from error
+    with torch.random.fork_rng(devices=[]):
+        model = kind(config, decoder, tokenizer, **options)
+        match_ranks(model, weights)
+    wanted = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if wrong := sorted(set(wanted.items()) ^ {(name, tensor.shape) for name, tensor in weights.items()}):
+        raise ValueError(f"{path} was not trained for {model.decoder_name} with this config: {wrong[0][0]} differs.")
+    model.load_state_dict(weights)
+    if record := _find(path, RECORD_NAME, where):
+        model.record = json.loads(Path(record).read_bytes())
+    trained_for = model.record.get("decoder")
+    if decoder is not None and trained_for and not same_decoder(trained_for, model.fingerprint):
+        logger.warning(f"{model.decoder_name} is not the decoder that {path} was trained for: evaluate it first.")
+    if not model.card_template.exists():  # as remote code, which brings only Python files along
+        model.card_template = Path(cached_file(path, TEMPLATE_NAME, **where))
+    model.name_or_path = model.config.name_or_path = path
+    # An Auto class was given an adapter, and has found the checkpoint that the adapter names.
+    if adapter := (found := options.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+        adapted = PeftModel.from_pretrained(model, adapter, revision=found.get("revision"), **hub_options(options))
+        model = adapted.merge_and_unload()
+    return model.eval()
 
-    def current_record(self) -> dict[str, Any]:
-        """The record, less any results and limits that other weights than the present ones gave."""
-        checksum = weights_checksum(self.state_dict())
-        if self.record.get("weights", checksum) == checksum:
-            return {**self.record, "weights": checksum}
-        return {**self.record, "results": {}, "limits": [], "changed": True, "weights": checksum}
 
-    def record_stage(self, stage: dict[str, Any]) -> None:
-        stages = [*self.record.get("stages", []), stage]
-        self.record = {**self.current_record(), "stages": stages, "changed": False, "decoder": self.fingerprint}
+def _find(path: str, name: str, where: dict[str, Any]) -> str | None:
+    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **where)
 
-    def record_result(self, title: str, result: dict[str, Any]) -> None:
-        record = self.current_record()
-        self.record = {**record, "results": {**record.get("results", {}), title: result}}
 
-    def describe(self, **metadata: Any) -> None:
-        """Add fields such as `license`, `language` and `tags` to the card's header."""
-        given = {name: value for name, value in metadata.items() if value}
-        self.record = {**self.record, "metadata": {**self.record.get("metadata", {}), **given}}
-
-    @torch.no_grad()
-    def round_weights(self) -> None:
-        """Round what was trained to float16. Tensors that 16 bits hold exactly are stored in 16 bits."""
-        changed = self.current_record().get("changed", False)
-        for tensor in self.state_dict().values():
-            tensor.copy_(tensor.half())
-        self.record = {**self.current_record(), "changed": changed}
-
-    def save_card(self, folder: str | os.PathLike[str], repo_id: str | None = None) -> None:
-        """Write `README.md` and `run.json`. A README that is not this model's kind of card, or was edited, stays."""
-        save_files(folder, lambda draft: self._write_card(draft, repo_id))
-
-    def _write_card(self, folder: Path, repo_id: str | None) -> None:
-        record, config = self.current_record(), self.public_config() if repo_id else self.config
-        make_card(self.card_template, config, record, repo_id).save(folder / CARD_NAME)
-        files = {file.name: [file_checksum(file)] for file in sorted(folder.iterdir()) if file.is_file()}
-        write_record(folder, {**record, "files": files})
-
-    def save_pretrained(
-        self,
-        save_directory: str | os.PathLike[str],
-        is_main_process: bool = True,
-        state_dict: dict[str, Tensor] | None = None,
-        push_to_hub: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        """Write the checkpoint: its trained weights, config, code, tokenizer and card.
-
-        An earlier checkpoint in the folder is replaced. If any other file is in the way, nothing is written, and a
-        `ValueError` names it.
-
-        Example:
-            >>> model.save_pretrained("runs/mine")
-        """
-        if not is_main_process:
-            return
-        repo_id = kwargs.pop("repo_id", Path(save_directory).name)
-        if self._hf_peft_config_loaded:  # after add_adapter(), transformers saves the adapter alone
-            save_files(save_directory, partial(super().save_pretrained, state_dict=state_dict))
-        else:
-            save_files(save_directory, lambda draft: self._write(draft, copy.deepcopy(self.config), state_dict, None))
-        if push_to_hub:
-            self.push_to_hub(repo_id, **kwargs)
-
-    def check_destination(self, folder: str | os.PathLike[str]) -> None:
-        """Raise now if `save_pretrained` could not write to `folder`."""
-        with draft_folder(Path(folder)) as draft:
-            self._write(draft, copy.deepcopy(self.config), None, None)
-            check_files(draft, Path(folder))
-
-    def _write(self, folder: Path, config: PicCompressorConfig, state_dict: Any, repo_id: str | None) -> None:
-        if any(".lora_" in name for name in self.state_dict()):
-            raise ValueError("This model has a PEFT adapter. Save the PeftModel, or call merge_and_unload() first.")
-        weights = {name: tensor.detach().cpu() for name, tensor in (state_dict or self.state_dict()).items()}
-        stored = {name: (t.half() if torch.equal(t.half().to(t), t) else t).contiguous() for name, t in weights.items()}
-        save_file(stored, folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
-        custom_object_save(self, folder)
-        config.architectures, config.dtype = [type(self).__name__], None
-        config.auto_map = {"AutoConfig": _reference(type(config)), "AutoModel": _reference(type(self))}
-        config.custom_pipelines = {TASK: {"impl": _reference(PicQuestionAnsweringPipeline), "pt": ["AutoModel"]}}
-        config.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        shutil.copyfile(self.card_template, folder / TEMPLATE_NAME)
-        self._write_card(folder, repo_id)
-
-    def public_config(self) -> PicCompressorConfig:
-        """The config as an upload holds it: every model named by its Hub id."""
-        config = copy.deepcopy(self.config)
-        for role in ("base", "decoder"):
-            name, hub_id = getattr(config, f"{role}_model"), getattr(config, f"{role}_hub_id")
-            if name and public_name(name) != name:
-                if not hub_id or public_name(hub_id) != hub_id:
-                    raise ValueError(
-                        f"The {role} model is the local folder {name}, which others cannot load. Give its Hub id as "
-                        f"{role}_hub_id: an argument of push_to_hub, a config field, and a flag of `train`."
-                    )
-                setattr(config, f"{role}_model", hub_id)
-            setattr(config, f"{role}_hub_id", None)
-        return config
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        base_hub_id: str | None = None,
-        decoder_hub_id: str | None = None,
-        private: bool | None = None,
-        token: bool | str | None = None,
-        revision: str | None = None,
-        commit_message: str | None = None,
-        commit_description: str | None = None,
-        create_pr: bool = False,
-        tags: list[str] | None = None,
-        max_shard_size: int | str | None = None,
-    ) -> CommitInfo:
-        """Upload a fresh copy of the checkpoint, so that nothing which lies in a folder beside it can go along."""
-        self.config.base_hub_id = base_hub_id or self.config.base_hub_id
-        self.config.decoder_hub_id = decoder_hub_id or self.config.decoder_hub_id
-        self.describe(tags=tags)
-        config, api = self.public_config(), HfApi(token=token)
-        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        with draft_folder(Path(tempfile.gettempdir()), uuid.uuid4().hex) as folder:
-            self._write(folder, config, None, repo_id)
-            return self._upload_modified_files(
-                folder, repo_id, {}, commit_message, token, create_pr, revision, commit_description
-            )
+def write_checkpoint(
+    model: Any, folder: Path, state_dict: dict[str, Tensor] | None = None, repo_id: str | None = None
+) -> None:
+    """Into an empty folder. For the repository `repo_id`, it names no local path."""
+    if any(".lora_" in name for name in model.state_dict()):
+        raise ValueError("This model has a PEFT adapter. Save the PeftModel, or call merge_and_unload() first.")
+    weights = {name: tensor.detach().cpu() for name, tensor in (state_dict or model.state_dict()).items()}
+    stored = {name: (t.half() if torch.equal(t.half().to(t), t) else t).contiguous() for name, t in weights.items()}
+    save_file(stored, folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
+    custom_object_save(model, folder)
+    config = public_config(model.config) if repo_id else copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], None
+    config.auto_map = {"AutoConfig": _reference(type(config))}
+    config.auto_map |= dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), _reference(type(model)))
+    config.custom_pipelines = {TASK: {"impl": _reference(PicQuestionAnsweringPipeline), "pt": ["AutoModel"]}}
+    config.save_pretrained(folder)
+    model.tokenizer.save_pretrained(folder)
+    shutil.copyfile(model.card_template, folder / TEMPLATE_NAME)
+    _write_card(model, folder, config, repo_id)
 
 
 def _reference(kind: type) -> str:
     return f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}"
+
+
+def save_card(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Write `README.md` and `run.json`. A README that is not this model's kind of card, or was edited, stays."""
+    save_files(folder, lambda draft: _write_card(model, draft, model.config, None))
+
+
+def _write_card(model: Any, folder: Path, config: PicCompressorConfig, repo_id: str | None) -> None:
+    record = current_record(model)
+    make_card(model.card_template, config, record, repo_id).save(folder / CARD_NAME)
+    files = {file.name: [file_checksum(file)] for file in sorted(folder.iterdir()) if file.is_file()}
+    write_record(folder, {**record, "files": files})
+
+
+def check_destination(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Raise now if `save_pretrained` could not write to `folder`."""
+    with draft_folder(Path(folder)) as draft:
+        write_checkpoint(model, draft)
+        check_files(draft, Path(folder))
+
+
+def public_config(config: PicCompressorConfig) -> PicCompressorConfig:
+    """The config as an upload holds it: every model named by its Hub id."""
+    config = copy.deepcopy(config)
+    for role in ("base", "decoder"):
+        name, hub_id = getattr(config, f"{role}_model"), getattr(config, f"{role}_hub_id")
+        if name and public_name(name) != name:
+            if not hub_id or public_name(hub_id) != hub_id:
+                raise ValueError(
+                    f"The {role} model is the local folder {name}, which others cannot load. Give its Hub id as "
+                    f"{role}_hub_id: an argument of push_to_hub, a config field, and a flag of `train`."
+                )
+            setattr(config, f"{role}_model", hub_id)
+        setattr(config, f"{role}_hub_id", None)
+    return config
+
+
+def upload(model: Any, repo_id: str, private: bool | None, token: bool | str | None, **commit: Any) -> CommitInfo:
+    """A fresh copy of the checkpoint goes up, so that nothing which lies in a folder beside it can go along."""
+    public_config(model.config)  # refuses before a repository is made
+    api = HfApi(token=token)
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    if commit.get("revision") and not commit.get("create_pr") and not commit["revision"].startswith("refs/pr"):
+        api.create_branch(repo_id, branch=commit["revision"], exist_ok=True)
+    with draft_folder(Path(tempfile.gettempdir()), uuid.uuid4().hex) as folder:
+        write_checkpoint(model, folder, repo_id=repo_id)
+        return api.upload_folder(repo_id=repo_id, folder_path=folder, **commit)

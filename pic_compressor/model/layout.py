@@ -1,44 +1,35 @@
-"""Turns text and chat messages into token ids. Only the chat template can produce a special token."""
+"""Lays text, questions and chat messages out as token ids, with each memory where it stands."""
 
-import hashlib
-import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, groupby
 from typing import Any
 
-from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from .memory import Memory
-from .reader import Part
 from .segments import Tokens
+from .tokenizing import Encoder
+
+Content = str | Tokens | Memory
 
 MAX_CHARACTERS = 5_000_000
 INSTRUCTION = "\nAnswer with a few words from the text."
 QUESTION_LEAD = "\nQuestion:"
 ANSWER_LEAD = "Short answer:"
 PLAIN_TEMPLATE = "{{ bos_token or eos_token }}{% for message in messages %}{{ message['content'] }}\n\n{% endfor %}"
-PLACEHOLDER = re.compile(r"\ue000(\d+)\ue001")
+MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
 
 
 class Layout:
-    """Holds private copies of the tokenizer, whose own calls change its settings and so cannot be shared by threads."""
+    """`sink` is the template's opening, up to the user's first word; `turn_end` runs from their last to the reply."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
-        spec: dict[str, Any] = {**json.loads(tokenizer.backend_tokenizer.to_str()), "truncation": None, "padding": None}
-        self._markup = Tokenizer.from_str(json.dumps(spec))
-        vocabulary = sorted(self._markup.get_vocab().items())
-        rules = [spec["model"].get("merges"), spec["normalizer"], spec["pre_tokenizer"]]
-        self.identity = hashlib.sha256(json.dumps([vocabulary, rules], sort_keys=True).encode()).hexdigest()
-        # Control tokens such as Qwen's <tool_call> are not all marked special.
-        for token in spec["added_tokens"]:
-            token["special"] |= bool(re.fullmatch(r"<.+>|\[.+\]", token["content"]))
-        self._plain = Tokenizer.from_str(json.dumps({**spec, "post_processor": None}))
-        self._plain.encode_special_tokens = True
-
-        user_turn = self._render([{"role": "user", "content": "\ue0000\ue001"}], add_generation_prompt=True)
-        self.sink, self.turn_end = (self._markup_ids(markup) for markup in user_turn[::2])
+        self.tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
+        self.identity = self._encoder.identity
+        self._marks = re.compile(rf"{self._encoder.secret}m(\d+)x")
+        opening, *_, ending = self._render([{"role": "user", "content": self._mark(0)}], add_generation_prompt=True)
+        self.sink, self.turn_end = self._encoder.markup(opening, is_opening=True), self._encoder.markup(ending)
         if not self.sink:
             raise ValueError("The chat template puts nothing before the first message, so there is no attention sink.")
 
@@ -52,17 +43,13 @@ class Layout:
         return text
 
     def tokenize(self, text: str | Tokens) -> Tokens:
-        if isinstance(text, Tokens):
-            return text
-        self.check_text(text)
-        encoding = self._plain.encode(text, add_special_tokens=False)
-        return Tokens(text, encoding.ids, [start for start, _ in encoding.offsets])
+        return text if isinstance(text, Tokens) else Tokens(text, *self._encoder.text(self.check_text(text)))
 
     def ids(self, text: str | Tokens) -> list[int]:
         return self.tokenize(text).ids
 
     def text(self, ids: Sequence[int]) -> str:
-        return self._markup.decode(list(ids))
+        return self._encoder.decode(ids)
 
     def question(self, question: str) -> list[int]:
         """What follows the context, the prompt and `QUESTION_LEAD`, up to where the answer starts."""
@@ -70,56 +57,108 @@ class Layout:
             raise ValueError("The question is empty.")
         return self.ids(" " + question.strip()) + self.turn_end
 
-    def parts(self, content: Any) -> list[Part]:
-        """A message's content: text, a memory, or a list of these or of `{"type": ...}` parts."""
-        if isinstance(content, Memory):
-            return [content]
-        if isinstance(content, Mapping) and content.get("type") in ("text", "memory"):
-            return self.parts(content[content["type"]])
-        if isinstance(content, list | tuple):
-            return [part for item in content for part in self.parts(item)]
-        return [] if content is None else [self.ids(content)]
+    def context(self, content: Any) -> list[list[int] | Memory]:
+        """The sink, then the content. A blank line parts neighbouring texts."""
+        items = self._joined(content, "\n\n")
+        return [self.sink, *(item if isinstance(item, Memory) else self.ids(item) for item in items)]
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[Part]:
-        """The conversation in the tokenizer's own template, with each memory where it stands."""
-        if not messages:
-            raise ValueError("There are no messages.")
-        for message in messages:
-            if not isinstance(message, Mapping) or "content" not in message or not str(message.get("role")).isalpha():
-                raise ValueError("Each message needs a one-word 'role' and a 'content'.")
-            if extra := message.keys() - {"role", "content"}:
-                raise ValueError(f"A message's {min(extra)!r} is not supported: only its role and content are read.")
-        marked = [{"role": m["role"], "content": f"\ue000{i}\ue001"} for i, m in enumerate(messages)]
-        pieces = self._render(marked, **template_options)
-        if missing := set(range(len(messages))) - {int(index) for index in pieces[1::2]}:
-            raise ValueError(f"The chat template drops messages of the role {messages[min(missing)]['role']!r}.")
-        parts: list[Part] = []
-        for i, piece in enumerate(pieces):
-            parts += self.parts(messages[int(piece)]["content"]) if i % 2 else [self._markup_ids(piece)]
-        return parts
+    def chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[list[int] | Memory]:
+        """The conversation in the tokenizer's own template. Text that no memory parts is encoded as one."""
+        self._check_messages(messages, template_options)
+        marked: list[Tokens | Memory] = []
+
+        def spell(item: Content) -> str:
+            if isinstance(item, str):
+                return self._encoder.escape(item)
+            marked.append(item)
+            return self._mark(len(marked) - 1)
+
+        spelt = [self._escaped({key: value for key, value in m.items() if key != "content"}) for m in messages]
+        for own, message in zip(spelt, messages, strict=True):
+            own["content"] = "".join(map(spell, self._joined(message.get("content"), "")))
+        template = template_options.pop("chat_template", None)
+        pieces = self._render(spelt, template, **self._escaped(template_options))
+        if len(set(pieces[1::2])) < len(marked):
+            raise ValueError("The chat template drops a part of a message that holds a memory.")
+        parts = [
+            marked[int(piece)] if at % 2 else self._encoder.markup(piece, is_opening=not at)
+            for at, piece in enumerate(pieces)
+        ]
+        return [part.ids if isinstance(part, Tokens) else part for part in parts]
 
     def turns(self, messages: Sequence[Mapping[str, str]]) -> Tokens:
         """Whole exchanges as they follow the sink: from the first user's first word to where the next one's will be."""
-        contents = [message["content"] for message in messages]
-        marked = [
-            {"role": m["role"], "content": f"\ue000{i}\ue001"} for i, m in enumerate([*messages, {"role": "user"}])
-        ]
+        marked = [{"role": m["role"], "content": self._mark(i)} for i, m in enumerate([*messages, {"role": "user"}])]
         joined = Tokens("", [], [])
-        for content, markup in zip(contents, self._render(marked)[2::2], strict=False):
-            encoding = self._markup.encode(markup, add_special_tokens=False)
-            for own in (self.tokenize(content), Tokens(markup, encoding.ids, [at for at, _ in encoding.offsets])):
+        for message, markup in zip(messages, self._render(marked)[2::2], strict=False):
+            ids = self._encoder.markup(markup)
+            sizes = (len(self._encoder.decode([id], keep_special=True)) for id in ids[:-1])
+            starts = [min(start, len(markup)) for start in accumulate(sizes, initial=0)][: len(ids)]
+            for own in (self.tokenize(message["content"]), Tokens(markup, ids, starts)):
                 joined.ids += own.ids
                 joined.starts += [len(joined.text) + start for start in own.starts]
                 joined.text += own.text
         return joined
 
-    def _render(self, messages: list[dict[str, str]], **options: Any) -> list[str]:
-        """Markup and message indices, in turn."""
-        template = None if self.tokenizer.chat_template else PLAIN_TEMPLATE
+    def _joined(self, content: Any, gap: str) -> list[Content]:
+        """A content's items, with neighbouring texts as one."""
+        joined: list[Content] = []
+        for is_text, run in groupby(self._items(content), key=lambda item: isinstance(item, str)):
+            items: list[Any] = list(run)
+            joined += [gap.join(items)] if is_text else items
+        return joined
+
+    def _items(self, content: Any) -> list[Content]:
+        """Content is a text, a memory, or a list of these or of `{"type": ...}` parts."""
+        if isinstance(content, Mapping) and content.get("type") in ("text", "memory"):
+            return self._items(content[content["type"]])
+        if isinstance(content, list | tuple):
+            return [item for part in content for item in self._items(part)]
+        if isinstance(content, Memory | Tokens):
+            return [content]
+        return [] if content is None else [self.check_text(content)]
+
+    def _check_messages(self, messages: Sequence[Mapping[str, Any]], template_options: dict[str, Any]) -> None:
+        """Templates pass over what they do not know. A trial with marks for texts shows what this one would lose."""
+        if not messages:
+            raise ValueError("There are no messages.")
+        trial: list[dict[str, Any]] = []
+        losses: list[str] = []
+        for message in messages:
+            is_message = isinstance(message, Mapping) and ("content" in message or message.get("tool_calls"))
+            if not is_message or not str(message.get("role")).isalpha():
+                raise ValueError("Each message needs a one-word 'role' and a 'content'.")
+            if extra := message.keys() - MESSAGE_KEYS:
+                raise ValueError(f"A message's {min(extra)!r} is not one of {', '.join(sorted(MESSAGE_KEYS))}.")
+            own = {**message, "content": ""}
+            if message.get("content"):
+                own["content"] = self._mark(len(losses))
+                losses.append(f"messages of the role {message['role']!r}")
+            if calls := message.get("tool_calls"):
+                own["tool_calls"] = []
+                for call in calls:
+                    function = {**call.get("function", call), "name": self._mark(len(losses))}
+                    own["tool_calls"].append({**call, "function": function} if "function" in call else function)
+                    losses.append("tool_calls")
+            trial.append(own)
+        if missing := set(range(len(losses))) - set(map(int, self._render(trial, **template_options)[1::2])):
+            raise ValueError(f"The chat template drops {losses[min(missing)]}.")
+
+    def _escaped(self, value: Any) -> Any:
+        """Every text within, such as a tool's arguments or description."""
+        if isinstance(value, Mapping):
+            return {self._escaped(key): self._escaped(own) for key, own in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._escaped, value))
+        return self._encoder.escape(self.check_text(value)) if isinstance(value, str) else value
+
+    def _mark(self, number: int) -> str:
+        return f"{self._encoder.secret}m{number}x"
+
+    def _render(self, messages: list[dict[str, Any]], chat_template: str | None = None, **options: Any) -> list[str]:
+        """Markup and the numbers of marks, in turn."""
+        template = chat_template or (None if self.tokenizer.chat_template else PLAIN_TEMPLATE)
         rendered = self.tokenizer.apply_chat_template(
             messages, chat_template=template, tokenize=False, **{"enable_thinking": False, **options}
         )
-        return PLACEHOLDER.split(rendered)
-
-    def _markup_ids(self, markup: str) -> list[int]:
-        return self._markup.encode(markup, add_special_tokens=False).ids
+        return self._marks.split(rendered)

@@ -1,17 +1,72 @@
-"""Finds the frozen models that a checkpoint names."""
+"""Loads the frozen models that a checkpoint names."""
 
 import os
+import weakref
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file, extract_commit_hash
 
+from .configuration_pic import PicCompressorConfig
 from .decoder import check_architecture, check_placement
+from .layout import Layout
+from .reader import Reader
 
 # What a checkpoint's `from_pretrained` passes on. Its `revision` and `subfolder` are its own.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 MODEL_OPTIONS = ("dtype", "device_map", "max_memory", "attn_implementation")
+# What the Auto classes and pipelines pass to any model, and options that change nothing here.
+INERT_OPTIONS = (
+    "trust_remote_code",
+    "code_revision",
+    "adapter_kwargs",
+    "name_or_path",
+    "low_cpu_mem_usage",
+    "use_safetensors",
+    "weights_only",
+)
+
+_guarded: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
+
+
+def check_options(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name == "quantization_config" and value is not None:
+            raise ValueError("PIC does not support a quantised base: leave quantization_config out.")
+        if name not in (*HUB_OPTIONS, *MODEL_OPTIONS, *INERT_OPTIONS, "quantization_config") and name[0] != "_":
+            raise TypeError(f"PicCompressorModel got an unexpected keyword argument {name!r}.")
+
+
+def open_readers(
+    config: PicCompressorConfig, decoder: Any, tokenizer: PreTrainedTokenizerBase | None, options: dict[str, Any]
+) -> tuple[Reader, Reader]:
+    """The base that reads texts, and the decoder that reads memories. `config` comes to name them exactly."""
+    if not config.decoder_model:
+        reader = _open_reader(config, "base", decoder, tokenizer, options)
+        return reader, reader
+    target = _open_reader(config, "decoder", decoder, tokenizer, options)
+    beside = {**options, "dtype": target.model.dtype, "device_map": target.model.device}
+    return _open_reader(config, "base", None, None, beside), target
+
+
+def _open_reader(
+    config: PicCompressorConfig,
+    role: str,
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
+    options: dict[str, Any],
+) -> Reader:
+    name, revision = getattr(config, f"{role}_model"), getattr(config, f"{role}_revision")
+    if model is None:
+        revision = pin_revision(name, revision, options)
+        model = load_frozen(name, revision, options)
+    elif (model := freeze(model)).name_or_path not in ("", name):
+        name, revision = model.name_or_path, None
+    config.update(
+        {f"{role}_model": os.path.abspath(name) if os.path.isdir(name) else name, f"{role}_revision": revision}
+    )
+    return Reader(model, Layout(tokenizer or load_tokenizer(name, revision, options)), public_name(name))
 
 
 def pin_revision(name: str, revision: str | None, options: dict[str, Any]) -> str | None:
@@ -51,7 +106,16 @@ def freeze(model: Any) -> PreTrainedModel:
     check_placement(model, name)
     if model.get_output_embeddings() is None:
         raise ValueError(f"{name} has no language-model head: load it with AutoModelForCausalLM.")
+    if model not in _guarded:
+        _guarded.add(model)
+        model.register_forward_pre_hook(_refuse_memory, with_kwargs=True)
     return model.requires_grad_(False).eval()
+
+
+def _refuse_memory(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A decoder passes over arguments that it does not know, and would answer as if there were no memory."""
+    if kwargs.get("memory") is not None:
+        raise ValueError("A plain decoder cannot read a memory. Call the PIC model, not its .decoder.")
 
 
 def public_name(name: str) -> str:

@@ -1,24 +1,26 @@
 """Losses over the vocabulary, a few rows at a time, so that no (tokens, vocabulary) matrix is ever kept."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+
+from .reader import Reader
 
 CHUNK_LOGITS = 1 << 24
 
 
-def token_losses(head: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
+def token_losses(reader: Reader, hidden: Tensor, targets: Tensor) -> Tensor:
     """For each row of `hidden`: cross-entropy if `targets` are ids, KL(teacher ‖ student) if they are last states."""
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        student = head(hidden).float().log_softmax(dim=-1)
+        student = reader.stack.head(hidden).float().log_softmax(dim=-1)
         if not targets.is_floating_point():
             return F.nll_loss(student, targets, reduction="none")
-        teacher = head(targets).float().log_softmax(dim=-1)
+        teacher = reader.stack.head(targets).float().log_softmax(dim=-1)
         return F.kl_div(student, teacher, reduction="none", log_target=True).sum(dim=-1)
 
-    rows = max(1, CHUNK_LOGITS // head.out_features)
+    rows = max(1, CHUNK_LOGITS // reader.model.config.vocab_size)
     if len(hidden) <= rows:
         return loss(hidden, targets)
     chunks = zip(hidden.split(rows), targets.split(rows), strict=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .fingerprint import same_decoder
+from .portable import Portable
 from .tensor_file import read_tensors, write_tensors
 
 MEMORY_VERSION = 2
@@ -50,7 +51,7 @@ class Routes:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Memory:
+class Memory(Portable):
     """Slots that one decoder reads in place of a text. They hold no sink and no position, so memories join freely.
 
     Attributes:

@@ -1,73 +1,396 @@
-"""`PicCompressorModel`: compress a text, and let the frozen decoder answer from its memory."""
+"""`PicCompressorModel`: a causal language model that can read a short memory in place of a text."""
 
-from collections.abc import Mapping, Sequence
-from os import PathLike
-from typing import Any
+import copy
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, overload
 
 import torch
-from torch import Tensor
-from transformers import BatchFeature
-from transformers.modeling_outputs import CausalLMOutput
+from huggingface_hub import CommitInfo
+from torch import Tensor, nn
+from transformers import (
+    BatchFeature,
+    Cache,
+    GenerationMixin,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .branches import Tree, greedy, read_trees
-from .generation import generate, length_options, setting, to_inputs, to_rows
+from .branches import Tree, open_trees
+from .cache import MemoryCache, Part
+from .card import TEMPLATE_NAME, current_record, describe
+from .checkpoint_folder import save_files
+from .configuration_pic import PicCompressorConfig
+from .decoder import exact_frequencies
+from .generation import DECODER_OPTIONS, continue_rows, prepare_call
+from .hub import load, upload, write_checkpoint
 from .layout import INSTRUCTION, QUESTION_LEAD
-from .losses import token_losses
+from .loading import check_options, open_readers
 from .memory import Memory
-from .reader import TRUNK, Part
+from .objective import training_losses
+from .packing import batches
+from .placement import Memories, cache_for, repad, to_inputs, unpad
 from .segments import Tokens, count_slots
-from .window import check_window
-from .writing import PicWritingModel, batches
+from .writer import Writer
+from .writer_embeddings import AnchoredWriter, PlainWriter
+from .writer_pooled import PooledWriter
+from .writer_selected import SelectedWriter
 
 Context = str | Memory | Sequence[str | Tokens | Memory] | None
 
-ASK_BATCH_POSITIONS = 4096
-IGNORE = -100
+WRITERS: dict[tuple[str, str], Callable[..., Writer]] = {  # by carrier and form
+    ("kv", "selected"): SelectedWriter,
+    ("kv", "corrected"): PooledWriter,
+    ("embeddings", "corrected"): AnchoredWriter,
+    ("embeddings", "plain"): PlainWriter,
+}
+REBUILD_START = "\nRepeat the text:"
+BATCH_POSITIONS = 4096
 
 
-class PicCompressorModel(PicWritingModel):
-    """A trained compressor, and the frozen `decoder` that reads what it writes."""
+class PicCompressorModel(PreTrainedModel, GenerationMixin):
+    """A trained `compressor`, and the frozen `decoder` that reads what it writes.
 
-    def load_memory(self, path: str | PathLike[str]) -> Memory:
-        """Read a memory that `Memory.save` wrote. One made for another decoder is refused."""
+    Args:
+        config: names the frozen models. The compressor starts untrained.
+        decoder, tokenizer: use these, which are already loaded.
+        load_options: for the frozen models, as in `from_pretrained`.
+
+    Example:
+        >>> model = PicCompressorModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT)
+        >>> model.ask("When was the ferry built?", model.compress(text))
+    """
+
+    config: PicCompressorConfig
+    record: dict[str, Any]  # the training stages and results that the card shows
+    config_class = PicCompressorConfig
+    supports_gradient_checkpointing = accepts_loss_kwargs = True
+
+    def __init__(
+        self,
+        config: PicCompressorConfig,
+        decoder: PreTrainedModel | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        **load_options: Any,
+    ) -> None:
+        check_options(load_options)
+        config = copy.deepcopy(config)
+        config.check()
+        config._attn_implementation = "eager"  # transformers' kinds of attention concern the decoder alone
+        super().__init__(config)
+        self.post_init()  # before anything is attached that it would initialise
+
+        source, self.reader = open_readers(config, decoder, tokenizer, load_options)
+        self.layout, self.source_layout = self.reader.layout, source.layout
+        self.tokenizer = self.layout.tokenizer
+        self.decoder_name, self.generation_config = self.reader.name, self.decoder.generation_config
+        self.record, self.card_template = {}, Path(__file__).with_name(TEMPLATE_NAME)
+        config.vocab_size = self.decoder.config.vocab_size  # generate() looks for it here
+        self.compressor = WRITERS[config.carrier, config.form](config, source, self.reader)
+        start = self.reader.embed(self.reader.tensor(self.layout.ids(REBUILD_START))).detach().float()
+        self.rebuild_token = nn.Parameter(start.mean(dim=0, keepdim=True))
+        self.prompt = nn.Parameter(torch.zeros(config.prompt_length, start.shape[1]), requires_grad=False)
+        self.to(self.decoder.device).eval()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        *,
+        config: PicCompressorConfig | None = None,
+        decoder: PreTrainedModel | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load a checkpoint, and the base that it names.
+
+        Args:
+            pretrained_model_name_or_path: a folder or a Hub id.
+            decoder, tokenizer: use these, which are already loaded.
+            options: `dtype`, `device_map`, `max_memory` and `attn_implementation` for the base; `revision`,
+                `subfolder`, `token` and the Hub's other options; and fields of the config.
+
+        Example:
+            >>> model = PicCompressorModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, dtype="bfloat16")
+        """
+        return load(cls, os.fspath(pretrained_model_name_or_path), config, decoder, tokenizer, options)
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        push_to_hub: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Write the trained weights, config, code, tokenizer and card to `save_directory`.
+
+        An earlier checkpoint there is replaced. If any other file is in the way, a `ValueError` names it.
+
+        Example:
+            >>> model.save_pretrained("runs/mine")
+        """
+        if not is_main_process:
+            return
+        # After add_adapter(), transformers saves the adapter alone.
+        write = super().save_pretrained if self._hf_peft_config_loaded else partial(write_checkpoint, self)
+        save_files(save_directory, partial(write, state_dict=state_dict))
+        if push_to_hub:
+            self.push_to_hub(kwargs.pop("repo_id", Path(save_directory).name), **kwargs)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        base_hub_id: str | None = None,
+        decoder_hub_id: str | None = None,
+        private: bool | None = None,
+        token: bool | str | None = None,
+        tags: list[str] | None = None,
+        max_shard_size: int | str | None = None,
+        **commit: Any,
+    ) -> CommitInfo:
+        """Upload the checkpoint, with no base weights, training text or local paths.
+
+        Args:
+            base_hub_id, decoder_hub_id: the Hub ids of frozen models that were loaded from a folder.
+            commit: `revision`, `commit_message`, `commit_description` and `create_pr`.
+
+        Example:
+            >>> model.push_to_hub("you/name", private=True)
+        """
+        self.config.base_hub_id = base_hub_id or self.config.base_hub_id
+        self.config.decoder_hub_id = decoder_hub_id or self.config.decoder_hub_id
+        describe(self, tags=tags)
+        return upload(self, repo_id, private, token, **commit)
+
+    def record_result(self, title: str, result: dict[str, Any]) -> None:
+        """Have the card show `result` under `title`, until the weights change.
+
+        Example:
+            >>> model.record_result("My questions", evaluate_answers(model, passages))
+        """
+        record = current_record(self)
+        self.record = {**record, "results": {**record.get("results", {}), title: result}}
+
+    @property
+    def decoder(self) -> PreTrainedModel:
+        """The frozen language model. It is no submodule: adapters, optimisers and checkpoints never touch it."""
+        return self.reader.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.reader.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.reader.model.dtype
+
+    @property
+    def window(self) -> int:
+        return self.reader.window
+
+    @property
+    def fingerprint(self) -> str:
+        """What a memory is bound to: the decoder's weights, adapters, tokenizer and rotary settings."""
+        return self.reader.fingerprint
+
+    @property
+    def stop_ids(self) -> set[int]:
+        ids = self.generation_config.eos_token_id
+        return {*(ids if isinstance(ids, list) else [ids]), self.tokenizer.eos_token_id} - {None}
+
+    @overload
+    def compress(self, text: str | Memory, ratio: float | None = ..., slots: int | None = ...) -> Memory: ...
+    @overload
+    def compress(self, text: list[Any], ratio: float | None = ..., slots: int | None = ...) -> list[Memory]: ...
+    def compress(
+        self, text: str | Memory | list[Any], ratio: float | None = None, slots: int | None = None
+    ) -> Memory | list[Memory]:
+        """Turn a text into a memory, or a memory into a smaller one. A list gives a list.
+
+        Args:
+            text: a text, a `Memory`, or a list of them.
+            ratio: the text's tokens for each slot; by default the checkpoint's.
+            slots: a number of slots, in place of a ratio. No text gets more than it has tokens, and no memory grows.
+
+        Example:
+            >>> memory = model.compress(text, ratio=8)
+        """
+        if ratio is not None and slots is not None:
+            raise ValueError("Give a ratio or a number of slots, not both.")
+        items = list(text) if isinstance(text, list | tuple) else [text]
+        sources = [item if isinstance(item, Memory) else self.source_layout.tokenize(item) for item in items]
+        sizes = [source.num_tokens if isinstance(source, Memory) else len(source.ids) for source in sources]
+        counts = [count_slots(size, self.config.ratio if ratio is None else ratio, slots) for size in sizes]
+        memories = self.compressor.compress(sources, counts)
+        return memories if isinstance(text, list | tuple) else memories[0]
+
+    def load_memory(self, path: str | os.PathLike[str]) -> Memory:
+        """Read the memory that `Memory.save` wrote to `path`. One made for another decoder is refused.
+
+        Example:
+            >>> memory = model.load_memory("report.memory")
+        """
         memory = Memory.load(path)
         memory.check_decoder(self.decoder_name, self.fingerprint)
         return memory.to(self.device)
 
     def ask(
-        self, question: str, context: Context = None, max_new_tokens: int = 32, instruction: str | None = None
+        self,
+        question: str,
+        context: Context = None,
+        max_new_tokens: int = 32,
+        instruction: str | None = None,
+        **options: Any,
     ) -> str:
-        """Answer greedily from a memory, a text, a list that mixes both, or nothing.
+        """Answer a question, greedily unless `options` say otherwise.
 
-        The checkpoint's task prompt asks for a short span of the text. An `instruction` is read in its place.
+        Args:
+            context: a memory, a text (which is read uncompressed), a list that mixes both, or None.
+            instruction: read in place of the checkpoint's task prompt, which asks for a short span of the text.
+            options: for `generate`, such as `streamer`, `do_sample` and `temperature`.
+
+        Example:
+            >>> model.ask("Who signed it?", memory, instruction="Answer in one sentence.")
         """
         if isinstance(context, str) and not context.strip():
             raise ValueError("The text is empty. To ask without a context, pass None.")
-        return self.ask_many([[question]], [context], max_new_tokens, instruction)[0][0]
+        return self.ask_many([[question]], [context], max_new_tokens, instruction, **options)[0][0]
 
-    @torch.no_grad()
     def ask_many(
         self,
         questions: Sequence[Sequence[str]],
         contexts: Sequence[Context],
         max_new_tokens: int = 32,
         instruction: str | None = None,
+        **options: Any,
     ) -> list[list[str]]:
-        """`ask` every one of `questions[i]` about `contexts[i]`, in batches, reading each context once."""
-        if max_new_tokens < 1:
-            raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+        """`ask` every one of `questions[i]` about `contexts[i]`, in batches, reading each context once.
+
+        Example:
+            >>> (where, when), (what,) = model.ask_many([["Where?", "When?"], ["What?"]], [ferry, mill])
+        """
         if not all(asked and not isinstance(asked, str) for asked in questions):
             raise ValueError("Each context needs a list of at least one question.")
         trees = [self.question_tree(asked, instruction) for asked in questions]
-        rows = [[self.layout.sink, *self.context_parts(context)] for context in contexts]
-        self.check_trees(rows, trees, max_new_tokens)
-        sizes = [sum(map(len, [*row, *tree.branches])) for row, tree in zip(rows, trees, strict=True)]
-        answers: list[list[int]] = []
-        for group in batches(sizes, ASK_BATCH_POSITIONS):
-            past = self.reader.read(rows[group])
-            answers += greedy(self.reader, self.embed, past, trees[group], self.stop_ids, max_new_tokens)
-        texts = (self.layout.text(answer).strip() for answer in answers)
-        return [[next(texts) for _ in asked] for asked in questions]
+        answers = iter(self.continue_trees(list(map(self.layout.context, contexts)), trees, max_new_tokens, **options))
+        return [[self.layout.text(next(answers)).strip() for _ in asked] for asked in questions]
+
+    def prepare_inputs(
+        self, messages: Sequence[Any], add_generation_prompt: bool = True, **template_options: Any
+    ) -> BatchFeature:
+        """Inputs for `generate` or the model itself, in the tokenizer's chat template.
+
+        Args:
+            messages: a chat, or a list of chats. A content, also a tool's, is a text, a `Memory` or a list of both.
+            template_options: for `apply_chat_template`, such as `tools`.
+
+        Example:
+            >>> inputs = model.prepare_inputs([{"role": "user", "content": [memory, " Sum this up."]}])
+        """
+        chats = [messages] if not messages or isinstance(messages[0], Mapping) else messages
+        rows = [self.layout.chat(c, add_generation_prompt=add_generation_prompt, **template_options) for c in chats]
+        return to_inputs(rows, self.tokenizer.pad_token_id or 0, self.device)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        memory: Memories = None,
+        cache: Cache | None = None,
+        labels: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        context: Sequence[Sequence[str | Tokens]] | None = None,
+        ratio: Sequence[float] = (),
+        distill: Sequence[bool] = (),
+        branch_ids: Tensor | None = None,
+        **decoder_options: Any,
+    ) -> CausalLMOutputWithPast | tuple[Any, ...]:
+        """Logits for `input_ids`, as from any causal model, with a loss if there are `labels`, and a cache.
+
+        Args:
+            memory: read before `input_ids`, after the template's opening: one for all rows, or a list with one or
+                None for each. `prepare_inputs` gives one that stands amid the ids.
+            cache: that of an earlier call, to go on from. It holds the memory.
+            context, ratio, distill, branch_ids: from `PicCollator`, to train the compressor. Only a loss is returned.
+
+        Example:
+            >>> loss = model(input_ids, memory=memory, labels=input_ids).loss
+        """
+        if context is not None:
+            losses = training_losses(self, context, ratio, distill, input_ids, branch_ids, labels)
+            count = len(losses) if num_items_in_batch is None else num_items_in_batch
+            return CausalLMOutputWithPast(loss=losses.sum() / count)
+        inputs = inputs_embeds if input_ids is None else input_ids
+        if inputs is None or (input_ids is not None and inputs_embeds is not None):
+            raise ValueError("Give either input_ids or inputs_embeds.")
+        if unknown := [name for name, value in decoder_options.items() if value is not None and value is not False]:
+            raise TypeError(f"The PIC model takes no {unknown[0]}. For text alone, model.decoder may.")
+        width = inputs.shape[1]
+        real = [[True] * width] * len(inputs) if attention_mask is None else attention_mask[:, -width:].bool().tolist()
+        cache = cache_for(self.reader, memory, cache, [sum(flags) for flags in real])
+        real = [[False] * width if row.is_finished else flags for row, flags in zip(cache.rows, real, strict=True)]
+
+        keep, states = width if output_hidden_states else min(logits_to_keep or width, width), []
+        observe = (lambda layer, hidden, normalised: states.append(hidden)) if output_hidden_states else None
+        hidden = self.reader.read(cache, unpad(inputs, real), keep, observe)
+        cache.length += width
+        output = CausalLMOutputWithPast(logits=repad(self.reader.stack.head(hidden), real, keep)[:, -logits_to_keep:])
+        if labels is not None:
+            loss = self.decoder.loss_function(output.logits, labels, self.config.vocab_size, num_items_in_batch)
+            output = CausalLMOutputWithPast(loss=loss, logits=output.logits)
+        if use_cache is not False:
+            output["cache"] = cache
+        if output_hidden_states:
+            output["hidden_states"] = tuple(repad(own, real, keep) for own in (*states, hidden))
+        return output.to_tuple() if return_dict is False else output
+
+    def generate(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        memory: Memories = None,
+        **options: Any,
+    ) -> Any:
+        """The stock `generate`, with its sampling, beams and streamers. It returns the prompt and the new tokens.
+
+        Args:
+            memory: as for the model itself.
+            options: those of transformers. To go on, pass an earlier output's `sequences` and its `cache`.
+
+        Example:
+            >>> out = model.generate(input_ids, memory=memory, return_dict_in_generate=True)
+            >>> longer = model.generate(out.sequences, cache=out.cache)
+        """
+        input_ids, cache = options.pop("inputs", input_ids), options.pop("cache", None)
+        needs_decoder = cache is not None or any(options.get(name) is not None for name in DECODER_OPTIONS)
+        if needs_decoder and memory is None and not isinstance(cache, MemoryCache):
+            return self.decoder.generate(input_ids, attention_mask=attention_mask, cache=cache, **options)
+        return super().generate(input_ids, **prepare_call(self, input_ids, attention_mask, memory, cache, options))
+
+    @property
+    def rebuild_id(self) -> int:
+        """Ids past the vocabulary stand for learned embeddings: the paper's <AE>, then the task prompt."""
+        return self.config.vocab_size
+
+    def embed(self, ids: list[int]) -> Tensor:
+        tokens = self.reader.tensor(ids)
+        words = self.reader.embed(tokens.clamp(max=self.rebuild_id - 1))
+        if max(ids, default=0) < self.rebuild_id:
+            return words
+        # An unused <AE> gets no gradient, so that training on questions leaves it as it is.
+        rebuild = self.rebuild_token if self.rebuild_id in ids else self.rebuild_token.detach()
+        learned = torch.cat([rebuild, self.prompt]).to(words)[(tokens - self.rebuild_id).clamp(min=0)]
+        return torch.where(tokens[:, None] < self.rebuild_id, words, learned)
 
     def question_tree(self, questions: Sequence[str], instruction: str | None = None) -> Tree:
         """What follows a context: the prompt, then each question up to where its answer starts."""
@@ -78,106 +401,56 @@ class PicCompressorModel(PicWritingModel):
             prompt, lead = learned[:split], learned[split:]
         return Tree(prompt + self.layout.ids(QUESTION_LEAD), [self.layout.question(q) + lead for q in questions])
 
-    def context_parts(self, context: Context) -> list[Part]:
-        items = [] if context is None else context if isinstance(context, list | tuple) else [context]
-        merged: list[Any] = []
-        for item in items:
-            if isinstance(item, str) and merged and isinstance(merged[-1], str):
-                merged[-1] += "\n\n" + item
-            else:
-                merged.append(item)
-        return self.layout.parts(merged)
+    def read_trees(self, contexts: Sequence[Sequence[Part]], trees: Sequence[Tree]) -> list[Tensor]:
+        """The last states of each branch's tokens, after its context and stem."""
+        self.reader.check(contexts, [tree.height for tree in trees])
+        cache, branches = open_trees(self.reader, self.embed, contexts, trees)
+        return list(self.reader.read(cache, branches).split(list(map(len, branches))))
 
-    def check_trees(self, rows: Sequence[Sequence[Part]], trees: Sequence[Tree], new_tokens: int) -> None:
-        self.check_memories(rows)
-        for (sink, *context), tree in zip(rows, trees, strict=True):
-            check_window(self.window, context, len(sink) + len(tree.stem) + max(map(len, tree.branches)) + new_tokens)
+    @torch.no_grad()
+    def continue_trees(
+        self, contexts: Sequence[Sequence[Part]], trees: Sequence[Tree], max_new_tokens: int, **options: Any
+    ) -> list[list[int]]:
+        """What the decoder writes after each branch, up to a stop token; greedily, unless `options` say otherwise."""
+        if max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+        self.reader.check(contexts, [tree.height + max_new_tokens for tree in trees])
+        sizes = [sum(map(len, [*parts, *tree.branches])) for parts, tree in zip(contexts, trees, strict=True)]
+        written: list[list[int]] = []
+        for group in batches(sizes, BATCH_POSITIONS):
+            cache, branches = open_trees(self.reader, self.embed, contexts[group], trees[group])
+            written += continue_rows(self, cache, branches, {**options, "max_new_tokens": max_new_tokens})
+        return written
 
-    def check_memories(self, rows: Sequence[Sequence[Part]]) -> None:
-        if memories := [part for row in rows for part in row if isinstance(part, Memory)]:
-            identity = self.decoder_name, self.fingerprint
-            for memory in memories:
-                memory.check_decoder(*identity)
+    def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, **kwargs: Any) -> None:
+        """Keep fewer activations in training, and compute them again for the backward pass."""
+        if (activation_checkpointing_kwargs or {}).get("use_reentrant"):
+            raise ValueError("Reentrant checkpointing would drop the gradients of memories: set use_reentrant=False.")
+        self.reader.checkpoints = self.compressor.reader.checkpoints = True
 
-    def prepare_inputs(
-        self, messages: Sequence[Any], add_generation_prompt: bool = True, **template_options: Any
-    ) -> BatchFeature:
-        """Inputs for `generate` from a chat, or a list of chats, whose contents may hold `Memory` parts."""
-        chats = [messages] if not messages or isinstance(messages[0], Mapping) else messages
-        rows = [self.layout.chat(c, add_generation_prompt=add_generation_prompt, **template_options) for c in chats]
-        return to_inputs(self.reader, rows, self.tokenizer.pad_token_id or 0)
+    def activation_checkpointing_disable(self) -> None:
+        self.reader.checkpoints = self.compressor.reader.checkpoints = False
 
-    def generate(
-        self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, memory: Any = None, **options: Any
-    ) -> Any:
-        """The decoder's `generate`, reading the sink, `memory`, then `input_ids`. Returns the prompt and new tokens."""
-        input_ids = options.pop("inputs", None) if input_ids is None else input_ids
-        if input_ids is None:
-            raise ValueError("generate() needs input_ids.")
-        if attention_mask is None:
-            pad = setting(self.reader, options, "pad_token_id")
-            is_plain = pad is None or pad in self.stop_ids
-            attention_mask = torch.ones_like(input_ids) if is_plain else (input_ids != pad).long()
-        rows = to_rows(self.layout.sink, input_ids, attention_mask, memory)
-        self.check_memories(rows)
-        lengths = length_options(self.reader, options, input_ids.shape[1])
-        for row in rows:
-            context = [part for part in row if isinstance(part, Memory)] or row
-            rest = sum(map(len, row)) - sum(map(len, context))
-            check_window(self.window, context, rest + lengths["max_new_tokens"])
-        if all(len(row) == 1 for row in rows):
-            return self.decoder.generate(input_ids=input_ids, attention_mask=attention_mask, **options)
-        return generate(self.reader, rows, input_ids, {**options, **lengths})
+    @property
+    def is_activation_checkpointing(self) -> bool:
+        return self.reader.checkpoints
 
-    def forward(
-        self,
-        context: Sequence[Sequence[str | Tokens]],
-        input_ids: Tensor,
-        branch_ids: Tensor,
-        labels: Tensor,
-        ratio: Sequence[float],
-        distill: Sequence[bool],
-        num_items_in_batch: Tensor | int | None = None,
-        **kwargs: Any,
-    ) -> CausalLMOutput:
-        """The training loss of a batch from `PicCollator`.
+    def enable_input_require_grads(self) -> None:
+        """Only reentrant checkpointing needs it, and its hook would sit on the frozen decoder."""
 
-        Row r reads the texts `context[r]`, each compressed at `ratio[r]` (0 reads them as text), then `input_ids[r]`:
-        a stem (branch 0) and its branches. The loss at each labelled token is the cross-entropy or, where
-        `distill[r]`, the divergence from the decoder reading the texts themselves.
-        """
-        contexts = self._training_contexts(context, ratio)
-        losses = []
-        for taught in (False, True):
-            if rows := [row for row, flag in enumerate(distill) if flag == taught]:
-                batch = input_ids[rows], branch_ids[rows], labels[rows]
-                hidden, targets = self.predict([contexts[row] for row in rows], *batch)
-                if taught:
-                    with torch.no_grad():
-                        targets, _ = self.predict([context[row] for row in rows], *batch)
-                losses.append(token_losses(self.decoder.get_output_embeddings(), hidden, targets))
-        each = torch.cat(losses)
-        return CausalLMOutput(loss=each.sum() / (len(each) if num_items_in_batch is None else num_items_in_batch))
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PEFT sets `peft_config` last. Finding our LoRA layers, it has left every weight of ours trainable, though it
+        # will save the user's adapter alone.
+        if name == "peft_config":
+            for path, parameter in self.named_parameters():
+                if value.keys().isdisjoint(path.split(".")):
+                    parameter.requires_grad_(False)
+        super().__setattr__(name, value)
 
-    def _training_contexts(self, context: Sequence[Sequence[str | Tokens]], ratios: Sequence[float]) -> list[Context]:
-        """Every row's texts are compressed together, so that gradients reach each of the joined memories."""
-        rows = list(zip(context, ratios, strict=True))
-        jobs = [(self.source_layout.tokenize(text), ratio) for texts, ratio in rows if ratio for text in texts]
-        slots = [count_slots(len(tokens.ids), ratio, None) for tokens, ratio in jobs]
-        memories = iter(self.write([tokens for tokens, _ in jobs], slots))
-        return [[next(memories) for _ in texts] if ratio else texts for texts, ratio in rows]
-
-    def predict(
-        self, contexts: Sequence[Context], input_ids: Tensor, branch_ids: Tensor, labels: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The decoder's last state just before each labelled token, and those tokens."""
-        trees, wanted = [], []
-        for ids, numbers, row_labels in zip(input_ids.cpu(), branch_ids.cpu(), labels.cpu(), strict=True):
-            members = [numbers == number for number in range(1, int(numbers.max()) + 1)]
-            trees.append(Tree(ids[numbers == TRUNK].tolist(), [ids[member][:-1].tolist() for member in members]))
-            wanted += [row_labels[member][1:] for member in members]
-        rows = [[self.layout.sink, *self.context_parts(context)] for context in contexts]
-        self.check_trees(rows, trees, 0)
-        hidden, _, tips = read_trees(self.reader, self.embed, self.reader.read(rows), trees)
-        index, targets = torch.cat([torch.arange(tip.states.start, tip.states.stop) for tip in tips]), torch.cat(wanted)
-        return hidden[index[targets != IGNORE]], targets[targets != IGNORE].to(self.device)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and `half` move the frozen models too."""
+        for reader in {self.reader, self.compressor.reader}:
+            with exact_frequencies(reader.model):
+                reader.model._apply(fn)
+            reader.refresh()
+        return super()._apply(fn, recurse)

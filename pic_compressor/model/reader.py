@@ -1,59 +1,62 @@
-"""Runs a frozen model over any mix of text and memory, and then over several branches that share it."""
+"""Runs a frozen decoder over any mix of text and memory."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from .attention import Packing, Pass
-from .cells import Cells
-from .decoder import share_layers
-from .few_tokens import split
-from .fingerprint import weights_state
+from .cache import MemoryCache, Part, Row, Shared, Text
+from .decoder import Stack
+from .fingerprint import fingerprint, weights_state
+from .layout import Layout
 from .memory import Memory
+from .packing import Packing
+from .pages import place
+from .passes import Observer, Pass
+from .window import check_window
 
-Part = list[int] | Memory
-TRUNK = 0
-PADDING = -1
+Insertions = Sequence[tuple[int, Part]]  # each part, after the number of given tokens that come before it
+
+PASS_COLUMNS = 512  # a longer text is read in passes, which bounds the activations and the mask
 
 
 @dataclass
-class Past:
-    """What has been read, in any order: a token sees the earlier `positions` of the trunk and of its own branch."""
+class _Known:
+    """What follows from one state of the weights."""
 
-    keys: Sequence[Tensor]  # for each layer, (rows, kv heads, width, head size)
-    values: Sequence[Tensor]
-    positions: Tensor  # (rows, width)
-    branches: Tensor  # (rows, width)
-    cells: Cells | None = None  # kv memories, which belong to the trunk
-
-    @property
-    def width(self) -> int:
-        return self.positions.shape[1]
-
-    def lengths(self) -> list[int]:
-        tokens = (self.branches == TRUNK).sum(dim=1).tolist()
-        return list(map(sum, zip(tokens, self.cells.slots, strict=True))) if self.cells else tokens
-
-    def select(self, rows: list[int]) -> "Past":
-        if rows == list(range(len(self.positions))):
-            return self
-        index = torch.tensor(rows, device=self.positions.device)
-        keys, values = ([x.index_select(0, index) for x in states] for states in (self.keys, self.values))
-        return Past(keys, values, self.positions[index], self.branches[index], self.cells and self.cells.select(rows))
+    state: object
+    stack: Stack
+    sink: MemoryCache | None = None
+    fingerprint: str | None = None
 
 
 class Reader:
     """Not a module, so that nothing which walks a model to train, adapt or save it finds the frozen weights."""
 
-    def __init__(self, model: PreTrainedModel, sink_ids: list[int], layers: int | None = None) -> None:
-        self.model, self.sink_ids = model, sink_ids
-        self.layers = share_layers(model, layers)
-        self.head_size: int = self.layers.layers[0].self_attn.head_dim
-        self._sink: tuple[object, Past] | None = None
+    def __init__(self, model: PreTrainedModel, layout: Layout, name: str) -> None:
+        self.model, self.layout, self.name = model, layout, name
+        self.checkpoints = False
+        self._known = _Known(weights_state(model), Stack.of(model))
+
+    def refresh(self) -> None:
+        """Notice weights that have moved or changed. It takes a millisecond, so it starts a call, and not a step."""
+        if (state := weights_state(self.model)) != self._known.state:
+            self._known = _Known(state, Stack.of(self.model))
+
+    @property
+    def stack(self) -> Stack:
+        return self._known.stack
+
+    @property
+    def fingerprint(self) -> str:
+        self.refresh()
+        known = self._known
+        known.fingerprint = known.fingerprint or fingerprint(self.model, self.layout.identity)
+        return known.fingerprint
 
     def tensor(self, numbers: Sequence[int]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.long, device=self.model.device)
@@ -61,79 +64,140 @@ class Reader:
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(ids)
 
-    def head(self) -> nn.Module:
-        return split(copy.copy(self.model.get_output_embeddings()))
+    @property
+    def window(self) -> int:
+        return self.model.config.max_position_embeddings
 
-    def sink(self) -> Past:
-        """The sink's keys and values, computed once for each state of the weights."""
-        state, cached = weights_state(self.model), self._sink
-        if cached is None or cached[0] != state:
-            ids = self.sink_ids
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.model.device.type, enabled=False):
-                run, positions = (
-                    Pass(Packing([len(ids)], self.model.device), keep_states=True),
-                    self.tensor(range(len(ids))),
-                )
-                run.fill(self.layers, self.embed(self.tensor(ids)), positions)
-                cached = self._sink = state, Past(run.keys, run.values, positions[None], positions[None] * TRUNK)
-        return cached[1]
+    def check(self, rows: Sequence[Sequence[Part]], reserved: Sequence[int]) -> None:
+        """Refuse another decoder's memory, and a row that would not leave its `reserved` positions in the window."""
+        memories = [part for parts in rows for part in parts if isinstance(part, Memory)]
+        identity = (self.name, self.fingerprint) if memories else ()
+        for memory in memories:
+            memory.check_decoder(*identity)
+        for parts, count in zip(rows, reserved, strict=True):
+            context = [part for part in parts if part is not self.layout.sink]
+            check_window(self.window, context, count + sum(map(len, parts)) - sum(map(len, context)))
 
-    def read(self, rows: Sequence[Sequence[Part]]) -> Past:
-        """Read each row's parts in order, in one pass. Rows that all start with the sink reuse its states."""
-        sink = self.sink()
-        has_sink = all(row and isinstance(row[0], list) and row[0][: sink.width] == self.sink_ids for row in rows)
-        start = sink.width if has_sink else 0
-        embeddings: list[Tensor] = []
-        positions: list[list[int]] = [[] for _ in rows]
-        placed: list[list[tuple[int, Memory]]] = [[] for _ in rows]
-        for row, parts in enumerate(rows):
-            at = 0
-            for part in parts:
-                if isinstance(part, Memory) and part.carrier == "kv":
-                    placed[row].append((at, part))
-                else:
-                    skip = max(start - at, 0)
-                    embeddings.append(
-                        self.embed(self.tensor(part[skip:])) if isinstance(part, list) else part.embeddings
-                    )
-                    positions[row].extend(range(at + skip, at + len(part)))
-                at += len(part)
+    def open(self, rows: Sequence[Insertions]) -> MemoryCache:
+        """A cache that has read nothing, with the rows' kv memories in place. Rows that read the same share them."""
+        self.refresh()
+        contexts: dict[tuple[tuple[int, Memory], ...], int] = {}
+        opened = []
+        for insertions in rows:
+            shifts = accumulate((len(part) for _, part in insertions), initial=0)
+            placed = tuple(
+                (at + shift, part) for (at, part), shift in zip(insertions, shifts, strict=False) if _is_kv(part)
+            )
+            opened.append(Row(tuple(insertions), contexts=(contexts.setdefault(placed, len(contexts)),)))
+        layers, like = self.stack.layers, self.model.get_input_embeddings().weight
+        if not any(contexts):
+            return MemoryCache(len(layers), [replace(row, contexts=()) for row in opened], [], like.device)
+        ends = [placed[-1][0] + len(placed[-1][1]) if placed else 0 for placed in contexts]
+        return MemoryCache(len(layers), opened, [Shared(place(list(contexts), layers, like), ends)], like.device)
 
-        keys, values = ([x[:, :, :start].expand(len(rows), -1, -1, -1) for x in s] for s in (sink.keys, sink.values))
-        spots = sink.positions[:, :start].expand(len(rows), -1)
-        cells = Cells.place(placed, self.layers, sink.values[0]) if any(placed) else None
-        past = Past(keys, values, spots, spots * TRUNK, cells)
-        packed = [position for row in positions for position in row]
-        if not packed:
-            return past
-        inputs = torch.cat([e.to(self.model.device, self.model.dtype) for e in embeddings])
-        run, spots, branches = self._pass(past, list(map(len, positions)), packed, [TRUNK] * len(packed), cells is None)
-        run.places = spots[:, start:]
-        run.fill(self.layers, inputs, self.tensor(packed))
-        return Past(run.keys, run.values, spots, branches, cells)
+    def prefill(self, rows: Sequence[Sequence[Part]]) -> MemoryCache:
+        """A cache that has read each row's parts."""
+        cache = self.open([[(0, part) for part in parts] for parts in rows])
+        self.read(cache, [[] for _ in rows], keep=0)
+        return cache
 
-    def extend(
-        self, past: Past, embeddings: Tensor, lengths: list[int], positions: list[int], branches: list[int]
-    ) -> tuple[Tensor, Past]:
-        """Read packed `embeddings`, `lengths[r]` of them in row r. Returns their last states, and the longer past."""
-        run, all_positions, all_branches = self._pass(past, lengths, positions, branches, causal=False)
-        hidden = run.run(self.layers, embeddings, self.tensor(positions))
-        return hidden, Past(run.keys, run.values, all_positions, all_branches, past.cells)
+    def read(
+        self, cache: MemoryCache, rows: Sequence[Text], keep: int | None = None, observe: Observer | None = None
+    ) -> Tensor:
+        """Read each row's tokens, and what is inserted among them, after what the cache holds.
 
-    def _pass(
-        self, past: Past, lengths: list[int], positions: list[int], branches: list[int], causal: bool
-    ) -> tuple[Pass, Tensor, Tensor]:
-        """A pass after `past`, with the positions and branches of both.
-
-        `causal` promises one trunk that sees all of the past, and spares the mask.
+        Returns the last states of each row's last `keep` tokens, or of all, end to end. `observe` sees the same
+        tokens in each layer.
         """
-        packing = Packing(lengths, self.model.device)
-        own_positions, own_branches = packing.pad(self.tensor(positions)), packing.pad(self.tensor(branches), PADDING)
-        all_positions = torch.cat([past.positions, own_positions], dim=1)
-        all_branches = torch.cat([past.branches, own_branches], dim=1)
-        visible = None
-        if not causal:
-            related = (all_branches[:, None] == TRUNK) | (all_branches[:, None] == own_branches[..., None])
-            visible = related & (all_positions[:, None] <= own_positions[..., None])
-        run = Pass(packing, past.keys, past.values, visible, keep_states=True, cells=past.cells)
-        return run, all_positions, all_branches
+        lines = []
+        for number, given in enumerate(rows):
+            parts, cache.rows[number] = cache.rows[number].advance(given)
+            lines.append(_Line.of(parts, keep))
+        sink = self.layout.sink
+        if not cache.positions.shape[1] and all(line.starts_with(sink) for line in lines):
+            self.start_with_sink(cache)
+            lines = [line[len(sink) :] for line in lines]
+        width = max(len(line.positions) for line in lines)
+        step = max(width, 1) if observe or torch.is_grad_enabled() else PASS_COLUMNS
+        if width <= step:
+            return self._pass(cache, lines, 0, observe)
+        states: list[list[Tensor]] = [[] for _ in lines]
+        for start in range(0, width, step):
+            pieces = [line[start : start + step] for line in lines]
+            hidden = self._pass(cache, pieces, max(width - start - step, 0), None)
+            for own, new in zip(states, hidden.split([sum(piece.wanted) for piece in pieces]), strict=True):
+                own.append(new)
+        return torch.cat([piece for own in states for piece in own])
+
+    def _pass(self, cache: MemoryCache, lines: list["_Line"], ahead: int, observe: Observer | None) -> Tensor:
+        like, stack = self.model.get_input_embeddings().weight, self.stack
+        if not (positions := [position for line in lines for position in line.positions]):
+            return like[:0]
+        hidden = self._embed_all([piece for line in lines for piece in line.pieces]).to(like)
+        flags = [flag for line in lines for flag in line.wanted]
+        wanted = None if all(flags) else self.tensor([at for at, flag in enumerate(flags) if flag])
+        watch = observe
+        if observe and wanted is not None:
+            watch = lambda layer, *states: observe(layer, *(x[wanted] for x in states))  # noqa: E731
+        run = Pass(cache, Packing([len(line.positions) for line in lines], like.device), self.tensor(positions))
+        return stack.norm(run.run(stack.layers, hidden, wanted, watch, ahead, self.checkpoints))
+
+    def _embed_all(self, pieces: list[Text]) -> Tensor:
+        """The pieces end to end, with one look-up for all of their ids."""
+        lists = [piece for piece in pieces if isinstance(piece, list)]
+        words = self.embed(self.tensor([token for piece in lists for token in piece]))
+        if len(lists) == len(pieces):
+            return words
+        looked_up = iter(words.split(list(map(len, lists))))
+        return torch.cat([next(looked_up) if isinstance(piece, list) else piece.to(words) for piece in pieces])
+
+    def start_with_sink(self, cache: MemoryCache) -> None:
+        """Give the rows of an empty cache the sink's keys and values, which are computed once."""
+        known, rows = self._known, len(cache.rows)
+        if known.sink is None:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.model.device.type, enabled=False):
+                sink = MemoryCache(len(known.stack.layers), [Row()], [], self.model.device)
+                self._pass(sink, [_Line.of([(0, self.layout.sink, False)], 0)], 0, None)
+                known.sink = sink
+        cache.positions = known.sink.positions.expand(rows, -1)
+        for layer, states in zip(cache.layers, known.sink.layers, strict=False):
+            layer.hold(*(x.expand(rows, -1, -1, -1) for x in (states.keys, states.values)))
+
+
+def _is_kv(part: Part) -> TypeGuard[Memory]:
+    return isinstance(part, Memory) and part.carrier == "kv"
+
+
+@dataclass(frozen=True)
+class _Line:
+    """What one row puts through the layers: its pieces, and for each token the position and whether it is wanted."""
+
+    pieces: list[Text]
+    positions: list[int]
+    wanted: list[bool]
+
+    @classmethod
+    def of(cls, parts: Sequence[tuple[int, Part, bool]], keep: int | None) -> "_Line":
+        line = cls([], [], [])
+        for position, part, is_given in parts:
+            if not _is_kv(part):  # its cells are in the cache already
+                line.pieces.append(part.embeddings if isinstance(part, Memory) else part)
+                line.positions.extend(range(position, position + len(part)))
+                line.wanted.extend([is_given] * len(part))
+        if keep is not None:
+            given = [at for at, is_given in enumerate(line.wanted) if is_given]
+            for at in given[: max(len(given) - keep, 0)]:
+                line.wanted[at] = False
+        return line
+
+    def starts_with(self, ids: list[int]) -> bool:
+        """Whether these come first, and none of their states is wanted."""
+        first = self.pieces[0] if self.pieces else None
+        is_same = isinstance(first, list) and first[: len(ids)] == ids
+        return is_same and self.positions[0] == 0 and not any(self.wanted[: len(ids)])
+
+    def __getitem__(self, columns: slice) -> "_Line":
+        start, stop, _ = columns.indices(len(self.positions))
+        firsts = accumulate(map(len, self.pieces), initial=0)
+        cut = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(self.pieces, firsts, strict=False)]
+        return _Line([piece for piece in cut if len(piece)], self.positions[columns], self.wanted[columns])

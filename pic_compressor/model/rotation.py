@@ -1,34 +1,32 @@
-"""Moves keys between positions, which is what lets a stored memory stand anywhere."""
+"""The rotary embedding. Moving keys between positions is what lets a stored memory stand anywhere."""
 
-import copy
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
+@dataclass(frozen=True)
 class Rotation:
-    """Turns keys (..., length, head size) by their `positions` (..., length); negative positions turn them back."""
+    cos: Tensor  # (..., turned numbers of a head)
+    sin: Tensor  # the same, negated in its first half
 
-    def __init__(self, tree: nn.Module, positions: Tensor) -> None:
-        angles = positions[..., None].float() * tree.get_buffer("rotary_emb.inv_freq").float()
-        self.cos, self.sin = angles.cos(), angles.sin()
+    @classmethod
+    def by(cls, positions: Tensor, frequencies: Tensor, gain: float = 1) -> "Rotation":
+        """Negative positions turn states back."""
+        angles = positions[..., None].to(frequencies) * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        if gain != 1:
+            cos, sin = gain * cos, gain * sin
+        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
 
     def at(self, index: Tensor) -> "Rotation":
-        """The rotation of `positions[index]`, without taking sines again."""
-        chosen = copy.copy(self)
-        chosen.cos, chosen.sin = self.cos.index_select(0, index), self.sin.index_select(0, index)
-        return chosen
+        """The rotation by `positions[index]`, without taking sines again."""
+        return Rotation(self.cos.index_select(0, index), self.sin.index_select(0, index))
 
-    def __call__(self, keys: Tensor) -> Tensor:
-        first, second = keys.chunk(2, dim=-1)
-        halves = (
-            torch.addcmul(first * self.cos, second, self.sin, value=-1),
-            torch.addcmul(second * self.cos, first, self.sin),
-        )
-        return torch.cat(halves, dim=-1).to(keys.dtype)
-
-
-def rotary_frequencies(*trees: nn.Module) -> list[tuple[nn.Module, Tensor]]:
-    """Each rotary module with its frequencies, which a cast to 16 bits would round."""
-    modules = [module for tree in trees for module in tree.modules() if hasattr(module, "inv_freq")]
-    return [(module, module.get_buffer("inv_freq")) for module in modules]
+    def __call__(self, states: Tensor) -> Tensor:
+        """Turn (..., head size), in float32. Some decoders turn only a head's first numbers, or none."""
+        size = self.cos.shape[-1]
+        if size < states.shape[-1]:
+            return torch.cat([self(states[..., :size]), states[..., size:]], dim=-1) if size else states
+        return torch.addcmul(states * self.cos, states.roll(size // 2, dims=-1), self.sin).to(states.dtype)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import Packing
-from .carriers import unit_rms
+from .batch import unit_rms
+from .packing import Packing
 from .segments import Segment
 
 FEATURES = 3

@@ -1,26 +1,25 @@
 """Cuts a text into segments, and each segment into one block for each slot."""
 
-import heapq
 import math
 import re
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 
 from .configuration_pic import PicCompressorConfig
+from .portable import Portable
 
 PARAGRAPH_END = re.compile(r"(?<=\n)[^\S\n]*\n")
 SENTENCE_END = re.compile(r"[.!?][\"'”’)\]]*(?=\s)|[。！？][”’」』）]*|\n")
 # Added to each token's salience, so that a run of common words still fills a block.
 DENSE_FLOOR = 1.0
-END_SHARE = 0.1  # of a text's tokens, at each end, which the `ends` spread weighs double
 
 
 @dataclass
-class Tokens:
+class Tokens(Portable):
     text: str
     ids: list[int]
     starts: list[int]  # the character at which each token starts
@@ -106,45 +105,12 @@ def text_edges(tokens: Tokens, size: int) -> list[tuple[int, int]]:
     return [*edges, (len(tokens.ids), len(text))]
 
 
-def dense_spread(salience: np.ndarray) -> np.ndarray:
-    """More slots where the text is dense with names and numbers."""
-    return salience.astype(np.float64) + DENSE_FLOOR
-
-
-def ends_spread(salience: np.ndarray) -> np.ndarray:
-    """More slots for the head and the tail."""
-    place = (np.arange(len(salience)) + 0.5) / len(salience)
-    return 1.0 + (np.minimum(place, 1 - place) < END_SHARE)
-
-
-SPREADS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "dense": dense_spread,
-    "ends": ends_spread,
-}
-
-
-def apportion(weights: list[float], limits: list[int], total: int) -> list[int]:
-    """Whole shares of `total` in proportion to `weights`, each from 1 to its limit, by Webster's method."""
-    shares = [1] * len(weights)
-    claims = [(-weight / 1.5, index) for index, weight in enumerate(weights) if limits[index] > 1]
-    heapq.heapify(claims)
-    for _ in range(total - len(shares)):
-        _, index = heapq.heappop(claims)
-        shares[index] += 1
-        if shares[index] < limits[index]:
-            heapq.heappush(claims, (-weights[index] / (shares[index] + 0.5), index))
-    return shares
-
-
 def cut(tokens: Tokens, salience: np.ndarray, slots: int, config: PicCompressorConfig) -> list[Segment]:
-    """Segments whose slots follow the config's `spread`, and add up to `slots`."""
+    """Segments whose slots follow their length, and add up to `slots`."""
     total, ids = len(tokens.ids), np.array(tokens.ids)
     # Tokens before an edge -> slots before it. A segment too short to earn a slot joins the one before it.
     shares = {-(-edge * slots // total): edge for edge in segment_edges(tokens, config.segment_size)}
     firsts, edges = list(shares), list(shares.values())
-    if config.spread != "even":
-        weights = np.add.reduceat(SPREADS[config.spread](salience), edges[:-1]).tolist()
-        firsts = [0, *accumulate(apportion(weights, np.diff(edges).tolist(), slots))]
     return [
         Segment(
             ids[start:end], salience[start:end], BLOCK_CUTS[config.blocks](salience[start:end], last - first), first

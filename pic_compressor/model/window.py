@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from .cache import Part
 from .memory import Memory
-from .reader import Part
 
 
 def check_window(window: int, context: Sequence[Part], reserved: int) -> None:

@@ -66,7 +66,7 @@ class Shelf:
         starts = range(0, len(segments), BATCH_SEGMENTS)
         for at in tqdm(starts, desc="Compressing", delay=3, leave=False, disable=len(starts) < 2 or None):
             batch = segments[at : at + BATCH_SEGMENTS]
-            memories = self.model.compress_each([s.text for s in batch], [s.slots for s in batch])
+            memories = self.model.compressor.compress([s.text for s in batch], [s.slots for s in batch])
             for segment, memory in zip(batch, memories, strict=True):
                 memory.check_decoder(self.settings["decoder"], self.settings["fingerprint"])
                 encoded[segment.id] = encode(memory, self.settings["bits"])

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import StoppingCriteriaList, TextIteratorStreamer
 
 from ..model.fingerprint import same_decoder
+from ..model.generation import greedy_unless_asked
 from ..model.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..model.segments import check_ratio, count_slots
@@ -29,7 +30,6 @@ MIN_BUDGET = 128
 MEMORY_SHARE = 1 / 2  # older turns and the document together
 DOCUMENT_SHARE = 1 / 4
 RECENT_SHARE = 1 / 8
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
@@ -108,7 +108,7 @@ class Chat:
         """Turn the messages up to `end` into memory. Earlier ones are not read again."""
         if end > self.folded:
             turns, room = self.model.source_layout.turns(self.messages[self.folded : end]), self._memory_room
-            (new,) = self.model.compress_each([turns], [min(count_slots(len(turns.ids), self.ratio, None), room)])
+            (new,) = self.model.compressor.compress([turns], [min(count_slots(len(turns.ids), self.ratio, None), room)])
             joined = new if self.memory is None else self.memory + new
             self.memory, self.folded = self.model.compress(joined, slots=room), end
 
@@ -163,9 +163,9 @@ class Chat:
 
     def _generate(self, message: str, max_new_tokens: int | None, options: dict[str, Any]) -> str:
         inputs = self.model.prepare_inputs(self.context(message, max_new_tokens))
-        if "generation_config" not in options:  # the base's own may sample
-            is_sampled = options.get("temperature") != 0 and any(map(options.get, SAMPLING_OPTIONS))
-            options = {**GREEDY, "do_sample": is_sampled, **options}
+        if options.get("temperature") != 0 and any(map(options.get, SAMPLING_OPTIONS)):
+            options = {"do_sample": True, **options}
+        options = greedy_unless_asked(self.model.generation_config, options)
         output = self.model.generate(**inputs, max_new_tokens=self._new_tokens(max_new_tokens), **options)
         return self.model.layout.text(output[0, inputs["input_ids"].shape[1] :].tolist()).strip()
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..model.branches import Tree, greedy
-from ..model.carriers import SegmentBatch
+from ..model.batch import SegmentBatch
+from ..model.branches import Tree
 from ..model.modeling_pic import PicCompressorModel
 from ..model.saving import replacing
 from ..similarity import pair_cosines, slot_vectors, statistics
@@ -43,7 +43,7 @@ def inspect(model: PicCompressorModel, text: str, ratio: float | None = None) ->
     ids = model.layout.ids(text)
     is_kv = memory.carrier == "kv"
     if is_kv:
-        values = torch.cat(list(model.reader.read([[model.layout.sink, ids]]).values))
+        values = torch.cat([layer.values for layer in model.reader.prefill([[model.layout.sink, ids]]).layers])
         plain = values[:, :, len(model.layout.sink) :].movedim(2, 0).flatten(1)
     else:
         plain = model.embed(ids)
@@ -53,14 +53,14 @@ def inspect(model: PicCompressorModel, text: str, ratio: float | None = None) ->
         kept = torch.bincount(memory.routes.owners.flatten().long(), minlength=shape.numel()).view(shape).cpu() / len(
             ids
         )
-    first = SegmentBatch(model.segments(tokens, len(memory))[:1], model.device)
+    first = SegmentBatch(model.compressor.segments(tokens, len(memory))[:1], model.device)
 
     # Only pre-training teaches <AE>. Other checkpoints go on from the text's first tokens, as a quotation.
     knows_rebuild = any(stage.get("objective") == "pretrain" for stage in model.record.get("stages", [])[-1:])
     cue = [] if knows_rebuild else ids[: min(CUE_TOKENS, len(ids) // 2)]
     start = [model.rebuild_id] if knows_rebuild else model.layout.ids("\n\n") + cue
-    past, limit = model.reader.read([[model.layout.sink, memory]]), min(len(ids) - len(cue), model.config.segment_size)
-    (rebuilt,) = greedy(model.reader, model.embed, past, [Tree([], [start])], model.stop_ids, limit)
+    limit = min(len(ids) - len(cue), model.config.segment_size)
+    (rebuilt,) = model.continue_trees([model.layout.context(memory)], [Tree([], [start])], limit)
     return Inspection(
         mask=model.compressor.visible(first, 0)[0].cpu(),
         to_tokens=(F.normalize(slot_vectors(memory), dim=-1) @ F.normalize(plain.float(), dim=-1).T).cpu(),

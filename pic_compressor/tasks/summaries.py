@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from tqdm.auto import tqdm
 
+from ..model.generation import greedy_unless_asked
 from ..model.modeling_pic import PicCompressorModel
 from ..model.segments import SENTENCE_END, text_edges
 
@@ -70,7 +71,9 @@ def summarize(
             chats = [[{"role": "user", "content": [context, "\n\n" + instruction]}] for context in contexts]
             inputs = model.prepare_inputs(chats)
             # A penalty would count the text's tokens, which a memory does not have.
-            output = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, repetition_penalty=1.0)
+            output = model.generate(
+                **inputs, **greedy_unless_asked(model.generation_config, {"max_new_tokens": max_new_tokens})
+            )
             for row in output[:, inputs["input_ids"].shape[1] :].tolist():
                 written.append(tidy(model.layout.text(row), finished=not model.stop_ids.isdisjoint(row)))
         levels.append([Section(*span, summary) for span, summary in zip(spans, written, strict=True)])

@@ -13,9 +13,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data import Conversation, Passage
+from ..model.branches import IGNORE, PADDING, STEM
 from ..model.layout import MAX_CHARACTERS
-from ..model.modeling_pic import IGNORE, PicCompressorModel
-from ..model.reader import PADDING, TRUNK
+from ..model.modeling_pic import PicCompressorModel
 from ..model.segments import Tokens, segment_edges
 
 Example = dict[str, Any]
@@ -34,13 +34,13 @@ MIN_CANDIDATES = 1000  # made before a few examples are sampled, so that those s
 def example(
     context: Sequence[str | Tokens], ratio: float, stem: list[int], branches: list[Branch], distill: bool = False
 ) -> Example:
-    row = {"input_ids": stem, "branch_ids": [TRUNK] * len(stem), "labels": [IGNORE] * len(stem)}
+    row = {"input_ids": stem, "branch_ids": [STEM] * len(stem), "labels": [IGNORE] * len(stem)}
     return with_branches({"context": context, "ratio": float(ratio), "distill": distill, **row}, branches)
 
 
 def with_branches(row: Example, branches: list[Branch]) -> Example:
     ids, numbers, labels = (list(row[name]) for name in ("input_ids", "branch_ids", "labels"))
-    for number, (given, scored) in enumerate(branches, start=max(numbers, default=TRUNK) + 1):
+    for number, (given, scored) in enumerate(branches, start=max(numbers, default=STEM) + 1):
         ids += given + scored
         numbers += [number] * (len(given) + len(scored))
         labels += [IGNORE] * len(given) + scored

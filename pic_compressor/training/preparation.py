@@ -15,7 +15,8 @@ from tqdm.auto import tqdm
 from transformers import Trainer, TrainingArguments
 
 from ..data import Passage
-from ..model.layout import ANSWER_LEAD
+from ..model.card import record_stage
+from ..model.layout import ANSWER_LEAD, INSTRUCTION
 from ..model.modeling_pic import PicCompressorModel
 from ..model.salience import count_rarity
 from .examples import AS_TEXT, Mix, context_characters, qa_examples
@@ -39,6 +40,20 @@ def fit_rarity(model: PicCompressorModel, texts: Sequence[str]) -> None:
     model.compressor.rarity.copy_(count_rarity(passages, len(model.compressor.rarity)).half())
 
 
+def set_prompt(model: PicCompressorModel, prompt: torch.Tensor, lead_length: int) -> None:
+    """Give the model a task prompt, whose last `lead_length` embeddings lead into the answer."""
+    model.prompt = torch.nn.Parameter(prompt.detach().to(model.device, torch.float32, copy=True), requires_grad=False)
+    model.config.prompt_length, model.config.lead_length = len(prompt), lead_length
+
+
+def start_prompt(model: PicCompressorModel, lead: str = ANSWER_LEAD) -> None:
+    """Add the parts that the task prompt lacks, as the embeddings of written words, to be trained."""
+    prompt = model.prompt if model.config.prompt_length else model.embed(model.layout.ids(INSTRUCTION))
+    if not model.config.lead_length:
+        words = model.embed(model.layout.ids(lead))
+        set_prompt(model, torch.cat([prompt.float(), words.float()]), len(words))
+
+
 def train_prompt(
     model: PicCompressorModel,
     passages: Sequence[Passage],
@@ -51,7 +66,7 @@ def train_prompt(
 
     Text and memory are then read through one prompt, and a comparison of the two measures compression alone.
     """
-    model.start_prompt(lead)
+    start_prompt(model, lead)
     args = copy.copy(args)
     args.output_dir = os.path.join(args.output_dir, "_prompt")
     args.max_steps, args.learning_rate, args.push_to_hub = steps, PROMPT_RATE / RATE_FACTORS["prompt"], False
@@ -71,10 +86,10 @@ def copy_prompt(model: PicCompressorModel, source: PicCompressorModel) -> None:
     """Take another checkpoint's task prompt, with the record of its training."""
     if not source.config.prompt_length:
         raise ValueError(f"{source.name_or_path} has no task prompt.")
-    model.set_prompt(source.prompt, source.config.lead_length)
+    set_prompt(model, source.prompt, source.config.lead_length)
     for stage in source.record.get("stages", []):
         if stage.get("objective") == PROMPT_FACTS["objective"]:
-            model.record_stage(stage)
+            record_stage(model, stage)
 
 
 @dataclass

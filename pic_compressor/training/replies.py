@@ -7,9 +7,9 @@ import torch
 from tqdm.auto import tqdm
 
 from ..data import Passage
-from ..model.branches import Tree, greedy
+from ..model.branches import Tree
 from ..model.modeling_pic import PicCompressorModel
-from ..model.writing import batches
+from ..model.packing import batches
 from .examples import Example, Mix, context_characters, example, with_branches
 
 REQUESTS = (
@@ -55,11 +55,8 @@ def add_replies(model: PicCompressorModel, examples: Sequence[Example], count: i
             own = row.get("questions", [])
             requests = rng.sample(own, min(2 * count, len(own))) + rng.sample(REQUESTS, min(count, len(REQUESTS)))
             trees.append(Tree([], [layout.ids("\n\n") + layout.ids(text) + layout.turn_end for text in requests]))
-        contexts = [[layout.sink, *model.context_parts(row["context"])] for row in examples[group]]
-        model.check_trees(contexts, trees, REPLY_TOKENS)
-        replies = iter(
-            greedy(model.reader, model.embed, model.reader.read(contexts), trees, model.stop_ids, REPLY_TOKENS)
-        )
+        contexts = [layout.context(row["context"]) for row in examples[group]]
+        replies = iter(model.continue_trees(contexts, trees, REPLY_TOKENS))
         for row, tree in zip(examples[group], trees, strict=True):
             # The place after a reply's last token is scored too: there the decoder decides whether to stop.
             ended = [(request, [*next(replies), model.tokenizer.eos_token_id]) for request in tree.branches]

@@ -48,7 +48,7 @@ def fit_salience(model: PicCompressorModel, passages: Sequence[Passage], seed: i
     for passage in tqdm(passages, desc="Finding answers", delay=3, disable=None):
         tokens = model.source_layout.tokenize(passage.text)
         if passage.questions and (targets := answer_targets(model, tokens, passage.questions)).any():
-            segments = model.counted_segments(tokens, len(tokens.ids))
+            segments = model.compressor.counted_segments(tokens, len(tokens.ids))
             rows += [(own, targets[own.first_slot : own.first_slot + own.slots]) for own in segments]
     if not rows:
         raise ValueError("Learned salience needs answers that stand word for word in their passages, and none does.")

@@ -13,8 +13,9 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..model.card import CARD_NAME, RECORD_NAME
+from ..model.card import CARD_NAME, RECORD_NAME, describe, record_stage
 from ..model.checkpoint_folder import read_json, save_files
+from ..model.hub import save_card
 from ..similarity import pair_cosines, statistics
 from .examples import PicCollator, context_characters
 from .resuming import (
@@ -209,17 +210,17 @@ class PicTrainer(Trainer):
             "frozen_dtype": str(self.model.dtype).removeprefix("torch."),
             **({"last_loss": round(losses[-1], 3)} if losses else {}),
         }
-        self.model.record_stage({**self.facts, **recipe, **caveat})
+        record_stage(self.model, {**self.facts, **recipe, **caveat})
 
     def _describe(self, fields: dict[str, Any]) -> None:
         """Of the card fields that the stock Trainer takes, those that the run itself cannot supply."""
         chosen = {name: fields.get(name) for name in ("language", "license", "tags")}
-        self.model.describe(**chosen, datasets=fields.get("dataset_tags"))
+        describe(self.model, **chosen, datasets=fields.get("dataset_tags"))
 
     def create_model_card(self, **fields: Any) -> None:
         self._describe(fields)
         if self.args.should_save and not isinstance(self.model, PeftModel):
-            self.model.save_card(self.args.output_dir)
+            save_card(self.model, self.args.output_dir)
 
     def push_to_hub(
         self,

@@ -37,7 +37,7 @@ def segment_slots(model, segment):
     compressor, config, sink = model.compressor, model.config, len(model.layout.sink)
     stock = copy.deepcopy(model.decoder.model)
     stock.set_attn_implementation("eager")
-    stock.layers = stock.layers[: len(compressor.reader.layers.layers)]
+    stock.layers = stock.layers[: compressor.depth if config.carrier == "embeddings" else None]
     blocks, length = [slice(*pair) for pair in pairwise(segment.edges.tolist())], len(segment.ids)
     salience, words = torch.tensor(segment.salience), stock.embed_tokens(torch.tensor(segment.ids))
     if config.form == "plain":

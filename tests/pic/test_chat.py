@@ -22,8 +22,13 @@ def read(chat, message, new_tokens=None):
 
 @pytest.mark.parametrize("document", [None, tiny.text(40), tiny.text(900)], ids=["none", "short", "long"])
 def test_200_turns_stay_within_the_budget_and_each_is_compressed_once(model, document, monkeypatch):
-    chat, rng, written, write = Chat(model, "Be brief.", document, budget=400), random.Random(0), [], model.write
-    monkeypatch.setattr(model, "write", lambda tokens, slots: written.extend(tokens) or write(tokens, slots))
+    chat, rng, written, write = (
+        Chat(model, "Be brief.", document, budget=400),
+        random.Random(0),
+        [],
+        model.compressor.write,
+    )
+    monkeypatch.setattr(model.compressor, "write", lambda tokens, slots: written.extend(tokens) or write(tokens, slots))
     for i in range(100):
         message = tiny.text(rng.choice([1, 4, 4, 9, 300]), i)
         assert sum(map(len, read(chat, message, 20))) + 20 <= 400

@@ -1,5 +1,7 @@
+import json
 import math
 import random
+import shutil
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pic_compressor import PicCompressorConfig, PicCompressorModel
 from pic_compressor.model import attention
 from pic_compressor.model.configuration_pic import CHECKPOINT_VERSION
-from pic_compressor.model.segments import BLOCK_CUTS, SPREADS, segment_edges, text_edges
+from pic_compressor.model.segments import BLOCK_CUTS, segment_edges, text_edges
 
 from . import reference, tiny
 
@@ -32,10 +34,10 @@ AWKWARD = ["Hello", "长江是中国最长的河流。它流经十一个省份�
     ],
 )
 def test_fast_path_equals_the_dense_mask_in_outputs_and_gradients(bases, architecture, settings, monkeypatch):
-    monkeypatch.setattr(attention, "STEP_QUERIES", 7)
+    monkeypatch.setattr(attention, "STEP_TOKENS", 7)
     model = tiny.make_model(bases[architecture], **settings)
     tokens = model.layout.tokenize(tiny.text(45))
-    (memory,), segments = model.write([tokens], [17]), model.segments(tokens, 17)
+    (memory,), segments = model.compressor.write([tokens], [17]), model.compressor.segments(tokens, 17)
     pieces = [reference.segment_slots(model, segment) for segment in segments]
     if memory.routes:
         pieces, owners, places = zip(*pieces, strict=True)
@@ -100,7 +102,7 @@ def test_slots_follow_the_ratio_in_every_segment(model, seed):
     memory = model.compress(text, ratio=ratio)
     assert len(memory) == len(memory.spans) == len(memory.salience) == math.ceil(memory.num_tokens / ratio)
     assert "".join(text[start:end] for start, end in memory.spans) == text
-    segments = model.segments(model.layout.tokenize(text), len(memory))
+    segments = model.compressor.segments(model.layout.tokenize(text), len(memory))
     assert all(abs(len(s.edges) - 1 - len(s.ids) * len(memory) / memory.num_tokens) < 1 for s in segments)
     assert len(model.compress(text, slots=5)) == min(5, memory.num_tokens)
 
@@ -124,25 +126,12 @@ def test_segments_end_where_sentences_and_paragraphs_do(model, unit):
     assert all(tokens.text[: tokens.starts[edge]].strip().endswith(unit.strip()) for edge in edges[1:-1])
 
 
-@pytest.mark.parametrize("spread", SPREADS)
-@pytest.mark.parametrize("ratio", [1, 1.2, 4, 30])
-def test_every_spread_keeps_the_total(base, spread, ratio):
-    model, text = tiny.make_model(base, spread=spread), tiny.text(200)
-    memory = model.compress(text, ratio=ratio)
-    assert len(memory) == memory.slots.shape[-2] == math.ceil(memory.num_tokens / ratio)
-    assert "".join(text[start:end] for start, end in memory.spans) == text
-
-
-def test_spreads_favour_dense_text_and_the_ends(base):
-    def slots_per_token(spread, text):
-        model = tiny.make_model(base, trained=False, spread=spread)
-        tokens = model.layout.tokenize(text)
-        return [segment.slots / len(segment.ids) for segment in model.segments(tokens, len(tokens.ids) // 4)]
-
-    dense = slots_per_token("dense", "the river was. " * 12 + "1874 42 1874. " * 12)
-    ends = slots_per_token("ends", "the river was. " * 80)
-    assert dense[-2] > 2 * dense[0]
-    assert min(ends[0], ends[-1]) > 1.5 * ends[len(ends) // 2]
+def test_a_checkpoint_that_names_a_spread_opens(checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "spread": "dense"}))
+    named, plain = (PicCompressorModel.from_pretrained(path).compress(tiny.text(60)) for path in (tmp_path, checkpoint))
+    assert torch.equal(named.slots, plain.slots)
 
 
 @pytest.mark.parametrize("text", [*AWKWARD, "\n" * 200 + "a" + " \n" * 200 + "b" + "\t" * 200], ids=range(6))

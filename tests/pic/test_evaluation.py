@@ -7,6 +7,7 @@ from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, joi
 from pic_compressor.evaluation.answers import answer_scores
 from pic_compressor.evaluation.conditions import conditions
 from pic_compressor.evaluation.report import summarize
+from pic_compressor.training.preparation import set_prompt
 
 from . import tiny
 
@@ -61,7 +62,7 @@ def test_controls_are_cached_until_the_prompt_changes(base, tmp_path, monkeypatc
     first = run()
     assert first["conditions"]["full_text"]["f1"]["mean"] > 30 + first["conditions"]["no_context"]["f1"]["mean"]
     assert run() == first and all(isinstance(context, Memory) for context in read)
-    model.set_prompt(torch.randn(3, 32), 1)
+    set_prompt(model, torch.randn(3, 32), 1)
     run()
     assert passages[0].text in read
 

@@ -7,8 +7,6 @@ from torch.testing import assert_close
 from transformers import GenerationConfig, TextIteratorStreamer
 
 from pic_compressor import prompt_embeds
-from pic_compressor.model import cells
-from pic_compressor.model.few_tokens import project, weigh
 
 from . import reference, tiny
 
@@ -97,15 +95,6 @@ def test_memories_stand_where_the_chat_puts_them(model, memories):
     assert_close(ours, torch.stack([reference.logits(model, row)[-1] for row in rows]), atol=2e-4, rtol=2e-4)
 
 
-def test_the_fused_kernel_reads_cells_as_plain_products_do(model, memories, monkeypatch):
-    chats = [[{"role": "user", "content": ["a", memories[i], "the mill", memories[2], "b"]}] for i in (0, 1)]
-    inputs = model.prepare_inputs(chats)
-    expected = model.generate(**inputs, **LOGITS, output_hidden_states=True)
-    assert expected.hidden_states[0][-1].shape[::2] == (2, 32)
-    monkeypatch.setattr(cells, "FEW_QUERIES", 0)
-    assert_close(model.generate(**inputs, **LOGITS).logits, expected.logits, atol=2e-4, rtol=2e-4)
-
-
 def test_prompt_embeds_give_the_same_tokens_from_the_plain_decoder(model, memories):
     chat = [{"role": "system", "content": memories[1]}, {"role": "user", "content": [memories[0], "why?"]}]
     if model.config.carrier == "kv":
@@ -114,15 +103,6 @@ def test_prompt_embeds_give_the_same_tokens_from_the_plain_decoder(model, memori
         return
     plain = model.decoder.generate(inputs_embeds=prompt_embeds(model, chat)[None], max_new_tokens=8)
     assert torch.equal(plain, model.generate(**model.prepare_inputs(chat), max_new_tokens=8)[:, -8:])
-
-
-@pytest.mark.parametrize("threads", [2, 12])
-def test_a_projection_split_among_threads_is_the_plain_one(threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    inputs, weight, bias = torch.randn(2, 3, 5), torch.randn(8, 5), torch.randn(8)
-    with torch.no_grad():
-        assert_close(project(inputs, weight, bias), inputs @ weight.T + bias)
-        assert_close(weigh(bias[None], weight), bias[None] @ weight)
 
 
 def test_plain_chats_are_the_tokenizers_and_the_decoders_own(model):
@@ -218,8 +198,10 @@ def test_bad_calls_are_named(model, memories):
         model.ask(" ", memories[0])
     with pytest.raises(ValueError, match="text is empty"):
         model.ask("Who?", " ")
-    with pytest.raises(ValueError, match="'tool_calls' is not supported"):
-        model.prepare_inputs([{"role": "assistant", "content": "", "tool_calls": []}])
+    with pytest.raises(ValueError, match="template drops tool_calls"):
+        model.prepare_inputs(
+            [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}]
+        )
     with pytest.raises(ValueError, match="3 memories for 1 rows"):
         model.generate(torch.tensor([[9]]), memory=memories)
     with pytest.raises(ValueError, match="prompt is empty"):

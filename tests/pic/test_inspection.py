@@ -41,7 +41,7 @@ def test_a_picture_replaces_an_earlier_one_and_no_other_plot(model, tmp_path, na
 def test_the_mask_drawn_is_the_dense_one_and_heads_share_the_budget(base, mask):
     model = tiny.make_model(base, mask=mask)
     found, tokens = inspect(model, TEXT), model.layout.tokenize(TEXT)
-    (segment,) = model.segments(tokens, len(found.slot_texts))
+    (segment,) = model.compressor.segments(tokens, len(found.slot_texts))
     assert torch.equal(found.mask, reference.dense_mask(0, segment.edges.tolist(), mask)[0, 0, len(tokens.ids) :] == 0)
     assert found.kept.mean() == pytest.approx(segment.slots / len(tokens.ids))
 

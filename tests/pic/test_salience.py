@@ -7,6 +7,7 @@ from transformers import AutoModel
 
 from pic_compressor import training
 from pic_compressor.data import Passage, Question
+from pic_compressor.model.card import round_weights
 from pic_compressor.model.salience import word_means
 from pic_compressor.model.segments import Tokens
 from pic_compressor.training.salience import answer_targets
@@ -52,7 +53,7 @@ def test_a_word_is_scored_whole_with_the_space_before_a_number():
 def test_the_scorer_is_saved_exactly_and_later_training_leaves_it_alone(fitted, tmp_path):
     fitted.save_pretrained(tmp_path)
     loaded, text = AutoModel.from_pretrained(tmp_path), marked(200).text
-    loaded.round_weights()
+    round_weights(loaded)
     assert loaded.compress(text).spans == fitted.compress(text).spans
     assert torch.equal(loaded.compress(text).salience, fitted.compress(text).salience)
     assert not any(p.requires_grad for model in (fitted, loaded) for p in model.compressor.scorer.parameters())
@@ -60,7 +61,7 @@ def test_the_scorer_is_saved_exactly_and_later_training_leaves_it_alone(fitted, 
 
 def test_a_segments_salience_does_not_depend_on_its_batch(base):
     model = tiny.make_model(base, salience="learned")
-    segments = model.counted_segments(model.layout.tokenize(tiny.text(300)), 90)
+    segments = model.compressor.counted_segments(model.layout.tokenize(tiny.text(300)), 90)
     scorer, embed = model.compressor.scorer, model.reader.embed
     assert len(segments) > 16 and len({len(segment.ids) for segment in segments}) > 1
     apart = np.concatenate([scorer.salience([segment], embed) for segment in segments])

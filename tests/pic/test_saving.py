@@ -13,6 +13,7 @@ from transformers import AutoModel, Trainer
 
 from pic_compressor import Chat, Memory
 from pic_compressor.model import checkpoint_folder
+from pic_compressor.model.hub import save_card
 from pic_compressor.training import PicTrainer
 
 from . import tiny
@@ -88,7 +89,7 @@ def test_a_checkpoint_replaces_an_earlier_one_unless_its_card_was_edited(own, ba
     with (tmp_path / "README.md").open("a") as card:
         card.write("\nMy own remarks.\n")
     before = contents(tmp_path)
-    for save in (own.save_pretrained, own.save_card):
+    for save in (own.save_pretrained, lambda folder: save_card(own, folder)):
         with pytest.raises(ValueError, match="README.md exists"):
             save(tmp_path)
     assert contents(tmp_path) == before

@@ -12,6 +12,7 @@ import pic_compressor
 from benchmarks import docs
 from benchmarks.pic import pages
 from pic_compressor import PicCompressorModel
+from pic_compressor.model.hub import save_card
 
 from .test_compress import AWKWARD
 
@@ -62,7 +63,7 @@ def test_checkpoints_are_small_and_their_cards_are_current_and_run(folder, tmp_p
     monkeypatch.chdir(folder)
     exec(snippets(card)[0], scope := {})
     assert "Bergen" in capsys.readouterr().out
-    scope["model"].save_card(tmp_path)
+    save_card(scope["model"], tmp_path)
     assert (tmp_path / "README.md").read_text() == card.read_text()
     assert "XQuAD" in card.read_text()
 
@@ -90,7 +91,7 @@ def test_the_usage_page_runs(tmp_path, monkeypatch):
     [
         ("store", "answer.text", "1987"),
         ("serving", "answer", "Bergen"),
-        ("chat", "chat.messages[2]['content']", "dog"),
+        ("chat", "chat.messages[3]['content']", "Pepper"),
         ("summaries", "summary.text", "ferry"),
         ("long-texts", "repr(smaller)", "16 slots"),
     ],

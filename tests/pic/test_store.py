@@ -47,8 +47,10 @@ def store(kv, tmp_path):
 @pytest.fixture
 def compressed(kv, monkeypatch):
     """The texts that have been compressed."""
-    texts, write = [], kv.write
-    monkeypatch.setattr(kv, "write", lambda tokens, slots: texts.extend(t.text for t in tokens) or write(tokens, slots))
+    texts, write = [], kv.compressor.write
+    monkeypatch.setattr(
+        kv.compressor, "write", lambda tokens, slots: texts.extend(t.text for t in tokens) or write(tokens, slots)
+    )
     return texts
 
 
@@ -271,7 +273,9 @@ def test_a_damaged_memory_is_made_again_and_other_damage_is_named(store, kv):
 
 def test_a_store_of_format_1_opens(tmp_path):
     model = tiny.make_model(tiny.STORED_BASE)
-    model.write = lambda tokens, slots: pytest.fail("its memories should be read, not made") if tokens else []
+    model.compressor.write = lambda tokens, slots: (
+        pytest.fail("its memories should be read, not made") if tokens else []
+    )
     store = MemoryStore(shutil.copytree(tiny.FORMAT_1 / "store", tmp_path / "copy"), model)
     assert [store.search(word)[0].document_id for word in ("cafes", "长江")] == ["café", "river"]
     assert store.text("river") == "长江。" and store.get("river").num_tokens == 9

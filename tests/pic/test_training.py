@@ -11,7 +11,8 @@ from transformers import AutoModel, Trainer, TrainingArguments
 from pic_compressor import training
 from pic_compressor.data import Passage, Question
 from pic_compressor.model import losses
-from pic_compressor.model.selection import log_gates
+from pic_compressor.model.gates import log_gates
+from pic_compressor.model.reader import Reader
 from pic_compressor.training import Mix, PicCollator, PicTrainer
 
 from . import reference, tiny
@@ -43,7 +44,7 @@ def slow_loss(model, rows):
     terms = []
     for row in rows:
         texts = [model.layout.tokenize(text) for text in row["context"]]
-        memories = [model.write([t], [-(-len(t.ids) // int(row["ratio"]))])[0] for t in texts]
+        memories = [model.compressor.write([t], [-(-len(t.ids) // int(row["ratio"]))])[0] for t in texts]
         ids, numbers, labels = (torch.tensor(row[name]) for name in ("input_ids", "branch_ids", "labels"))
         for number in range(1, max(row["branch_ids"]) + 1):
             seen = (numbers == 0) | (numbers == number)
@@ -90,9 +91,10 @@ def test_dialogue_examples_are_the_chat_cut_at_a_users_turn(model):
 
 
 def test_no_logits_are_kept_for_the_backward_pass():
-    head, hidden, kept = torch.nn.Linear(8, 150_000).requires_grad_(False), torch.randn(400, 8, requires_grad=True), []
+    reader = Reader(tiny.make_decoder(vocab_size=150_000).requires_grad_(False), None, "wide")
+    head, hidden, kept = reader.model.lm_head, torch.randn(400, 32, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
-        loss = losses.token_losses(head, hidden, torch.arange(400))
+        loss = losses.token_losses(reader, hidden, torch.arange(400))
     assert_close(loss, F.cross_entropy(head(hidden), torch.arange(400), reduction="none"))
     assert 0 < sum(kept) < 150_000
 

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel
 from pic_compressor.data import Passage, Question
+from pic_compressor.training.preparation import start_prompt
 
 FORMAT_1 = Path(__file__).with_name("format-1")  # files as a release wrote them, and the decoder they are bound to
 STORED_BASE = str(FORMAT_1 / "base")
@@ -72,7 +73,7 @@ def make_model(base, trained=True, **settings):
     torch.manual_seed(1)
     model = PicCompressorModel(PicCompressorConfig(base_model=base, **{"segment_size": 24, "lora_rank": 4, **settings}))
     if trained:
-        model.start_prompt()
+        start_prompt(model)
         with torch.no_grad():
             model.compressor.rarity.uniform_(0, 6)
             for parameter in model.parameters():

@@ -1,0 +1,55 @@
+"""A batch of segments as tensors, with the reductions over its blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .packing import Packing
+from .segments import Segment
+
+RMS_EPSILON = 1e-6
+
+
+class SegmentBatch:
+    """Segments as tensors. `ids`, `salience` and `offsets` are packed by token; `centres` and `ranks` by slot."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        def packed(arrays: list[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(arrays)).to(device)
+
+        self.segments = segments
+        self.first_slots = torch.tensor([s.first_slot for s in segments], device=device)
+        self.tokens = Packing([len(s.ids) for s in segments], device)
+        self.slots = Packing([s.slots for s in segments], device)
+        self.ids = packed([s.ids for s in segments])
+        self.salience = packed([s.salience for s in segments])
+        self.offsets = packed([np.arange(len(s.ids)) for s in segments])
+        self.ranks = packed([np.arange(s.slots) for s in segments])
+        starts, ends = packed([s.edges[:-1] for s in segments]), packed([s.edges[1:] for s in segments])
+        self.centres = (starts + ends - 1) / 2
+        self.segment_lengths = packed([np.full(s.slots, len(s.ids)) for s in segments])
+        self.segment_of_token = packed([np.full(len(s.ids), number) for number, s in enumerate(segments)])
+        self.slot_of_token = torch.repeat_interleave(ends - starts)
+        own_block = self.tokens.pad(self.ranks[self.slot_of_token], -1)
+        # (segments, slots, tokens)
+        self.in_block = own_block[:, None, :] == torch.arange(self.slots.shape[1], device=device)[:, None]
+
+    def block_max(self, scores: Tensor) -> Tensor:
+        """The maximum of `scores` (tokens, ...) over each block."""
+        index = self.slot_of_token.view(-1, *[1] * (scores.dim() - 1)).expand_as(scores)
+        blank = scores.new_zeros(len(self.ranks), *scores.shape[1:])
+        return blank.scatter_reduce(0, index, scores, "amax", include_self=False)
+
+    def block_sum(self, states: Tensor) -> Tensor:
+        return states.new_zeros(len(self.ranks), *states.shape[1:]).index_add_(0, self.slot_of_token, states)
+
+    def block_softmax(self, scores: Tensor) -> Tensor:
+        weights = (scores - self.block_max(scores.detach())[self.slot_of_token]).exp()
+        return weights / self.block_sum(weights)[self.slot_of_token]
+
+
+def unit_rms(states: Tensor) -> Tensor:
+    return F.rms_norm(states, states.shape[-1:], eps=RMS_EPSILON)

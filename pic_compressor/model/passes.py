@@ -1,0 +1,112 @@
+"""One pass of new tokens through a decoder's layers, reading and filling a cache."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .attention import Reading, attend
+from .cache import MemoryCache, Shared
+from .decoder import Layer
+from .packing import Packing
+from .pages import HIDDEN, Pages
+from .rotation import Rotation
+
+Observer = Callable[[int, Tensor, Tensor], None]  # a layer's number, its input, and that input normalised
+
+
+class Pass:
+    """`packing.lengths[r]` tokens join row r of `cache`, at packed `positions`.
+
+    A token sees what stands at or before its position. `visible`, (rows, width, own columns with these), says
+    otherwise for the row's own tokens.
+    """
+
+    def __init__(self, cache: MemoryCache, packing: Packing, positions: Tensor, visible: Tensor | None = None) -> None:
+        self.cache, self.packing, self.positions = cache, packing, positions.float()
+        padded = packing.pad(self.positions, torch.inf)
+        cache.positions = torch.cat([cache.positions, padded], dim=1)
+        self.visible = cache.positions[:, None] <= padded[..., None] if visible is None else visible
+
+    def run(
+        self,
+        layers: Sequence[Layer],
+        hidden: Tensor,
+        wanted: Tensor | None = None,
+        observe: Observer | None = None,
+        ahead: int = 0,
+        checkpoints: bool = False,
+    ) -> Tensor:
+        """The last layer's output for the tokens at the indices `wanted`, or for all. `hidden` is (tokens, hidden).
+
+        Where none is wanted, the pass ends with the last layer's keys and values. `ahead` counts the columns that are
+        known to follow. With `checkpoints`, activations are computed again for the backward pass.
+        """
+        call: Any = _call_again_for_gradients if checkpoints and torch.is_grad_enabled() else _call
+        turn = functools.cache(functools.partial(Rotation.by, self.positions[:, None]))
+        readings: Iterator[tuple[Reading, list[Reading]]] | None = None
+        for index, layer in enumerate(layers):
+            inputs, query, key, value = call(layer.begin, hidden, turn(layer.frequencies, layer.rotary_gain))
+            if observe:
+                observe(index, hidden, inputs)
+            self.cache.layers[index].update(*(self.packing.pad(x).transpose(1, 2) for x in (key, value)), ahead=ahead)
+            chosen = wanted if index == len(layers) - 1 else None
+            if chosen is not None and not len(chosen):
+                return hidden[:0]
+            readings = readings or self._readings(key.shape[1], query.shape[1] // key.shape[1])
+            hidden = call(_attend_and_finish, layer, hidden, query, *next(readings), chosen)
+        return hidden
+
+    def _readings(self, heads: int, group: int) -> Iterator[tuple[Reading, list[Reading]]]:
+        """For each layer in turn, once it holds the new tokens: who reads the own pages, and who the shared ones."""
+        cache, rows = self.cache, range(len(self.cache.rows))
+        readers = self._readers(rows, len(rows), heads).unflatten(0, (len(rows), heads))
+        owners, positions = torch.arange(len(rows) * heads).view(-1, heads), cache.positions[:, None, None]
+        bias = torch.where(self.visible, 0.0, HIDDEN)[:, None].repeat_interleave(group, dim=2)
+        shared = [self._shared_readings(number, own, heads, group) for number, own in enumerate(cache.shared)]
+        for layer, *others in zip(cache.layers, *shared, strict=True):
+            own = Reading(Pages(layer.keys, layer.values, owners, positions, bias), readers, bias)
+            yield own, [reading for reading in others if reading.readers.numel()]
+
+    def _shared_readings(self, number: int, shared: Shared, heads: int, group: int) -> Iterator[Reading]:
+        contexts = [row.contexts[number] for row in self.cache.rows]
+        table = self._readers(contexts, len(shared.ends), heads)
+        ends = torch.tensor([shared.ends[context] for context in contexts], device=self.positions.device)
+        is_amid = bool((self.packing.pad(self.positions, torch.inf) < ends[:, None]).any())
+        positions = torch.nn.functional.pad(self.positions, (0, 1), value=torch.inf)
+        for pages in shared.layers:
+            readers, bias = table[pages.owners], pages.bias
+            if is_amid:  # some tokens stand before a memory, and must not see it
+                asking = positions[readers // heads].repeat_interleave(group, dim=-1)
+                bias = torch.where(pages.positions <= asking[..., None], bias, HIDDEN)
+            yield Reading(pages, readers, bias)
+
+    def _readers(self, contexts: Sequence[int], count: int, heads: int) -> Tensor:
+        """(contexts × kv heads, readers): the queries of the rows that read each context."""
+        lengths = self.packing.lengths
+        tokens: list[list[int]] = [[] for _ in range(count)]
+        for context, end, length in zip(contexts, accumulate(lengths), lengths, strict=True):
+            tokens[context] += range(end - length, end)
+        total, width = sum(lengths), max(map(len, tokens))
+        table = torch.tensor([own + [total] * (width - len(own)) for own in tokens])
+        queries = (table[:, None] * heads + torch.arange(heads)[:, None]).clamp(max=total * heads)
+        return queries.flatten(0, 1).to(self.positions.device)
+
+
+def _attend_and_finish(
+    layer: Layer, hidden: Tensor, query: Tensor, own: Reading, shared: list[Reading], wanted: Tensor | None
+) -> Tensor:
+    attended = attend(query, layer.scale, own, shared)
+    return layer.finish(hidden, attended) if wanted is None else layer.finish(hidden[wanted], attended[wanted])
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _call_again_for_gradients(function: Callable[..., Any], *arguments: Any) -> Any:
+    return checkpoint(function, *arguments, use_reentrant=False)

@@ -1,0 +1,42 @@
+"""`F.linear` for frozen float32 weights on a CPU, by whichever of PyTorch's kernels is quickest for the size."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# PyTorch gives matrix products to MKL, which uses AVX-512 only on Intel's processors, and convolutions to oneDNN,
+# which uses it on all. On AMD's, a 1 × 1 convolution is therefore twice as fast as the same product.
+CONVOLVES = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+FEW_TOKENS = 8
+MANY_TOKENS = 256
+
+
+def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """(tokens, inner) and (outer, inner) give (tokens, outer)."""
+    tokens = len(inputs)
+    if not (tokens and inputs.is_cpu and weight.dtype is torch.float32) or torch.is_autocast_enabled("cpu"):
+        return F.linear(inputs, weight, bias)
+    if CONVOLVES and tokens >= (MANY_TOKENS // 4 if inputs.requires_grad else MANY_TOKENS):
+        outputs = _convolve(inputs, weight)
+    elif inputs.requires_grad or tokens > MANY_TOKENS:
+        return F.linear(inputs, weight, bias)
+    elif CONVOLVES and tokens >= FEW_TOKENS:  # oneDNN copies its filter first, so the smaller matrix plays that part
+        outputs = _convolve(weight, inputs).T.contiguous()
+    else:
+        outputs = _split(inputs, weight)
+    return outputs if bias is None else outputs + bias
+
+
+def _convolve(image: Tensor, filters: Tensor) -> Tensor:
+    """`image @ filters.T`. Dilation changes nothing, but keeps PyTorch from turning back to MKL on one thread."""
+    channels_last = image[None, :, None].permute(0, 3, 1, 2)
+    return F.conv2d(channels_last, filters[:, :, None, None], dilation=2)[0, :, :, 0].T
+
+
+def _split(inputs: Tensor, weight: Tensor) -> Tensor:
+    """One product for each thread over its own rows of `weight`, since one small product leaves most threads idle."""
+    parts = math.gcd(torch.get_num_threads(), len(weight))
+    outputs = torch.bmm(inputs.expand(parts, -1, -1), weight.unflatten(0, (parts, -1)).mT)
+    return outputs.transpose(0, 1).reshape(len(inputs), -1)

@@ -1,0 +1,167 @@
+"""What every way of writing a memory shares: a frozen pass over each segment, then one pass of its memory tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from .adapters import Adapters
+from .batch import SegmentBatch
+from .cache import MemoryCache
+from .configuration_pic import PicCompressorConfig
+from .hierarchy import MAX_DIRECT_RATIO, Corrector, shrink
+from .memory import Memory, Routes
+from .packing import batches
+from .passes import Observer, Pass
+from .reader import Reader
+from .salience import token_salience, word_means
+from .scorer import Scorer
+from .segments import BLOCK_CUTS, Segment, Tokens, block_spans, cut
+
+SHALLOW_LAYERS = 6
+CPU_BATCH_TOKENS = 1024
+ACCELERATOR_BATCH_TOKENS = 8192
+
+
+def count_layers(config: PicCompressorConfig, source: Reader, default: int) -> int:
+    """How many of the base's layers the memory tokens run through."""
+    layers = len(source.stack.layers)
+    if (config.compressor_layers or 0) > layers:
+        raise ValueError(f"compressor_layers is {config.compressor_layers}, and the base has {layers} layers.")
+    return config.compressor_layers or min(default, layers)
+
+
+class Writer(nn.Module):
+    """All that is trained to write memories. `reader` runs the frozen base over the text, and `target` reads them.
+
+    A subclass's `forward` turns a `SegmentBatch` into slots, laid out as in a `Memory`, and their routes or None.
+    """
+
+    rarity: Tensor
+
+    def __init__(
+        self, config: PicCompressorConfig, source: Reader, target: Reader, depth: int, adapted: int | None = None
+    ) -> None:
+        super().__init__()
+        self.config, self.reader, self.target, self.depth = config, source, target, depth
+        self.sink_width, sizes = len(source.layout.sink), source.model.config
+        if config.segment_size + self.sink_width > (window := sizes.max_position_embeddings):
+            raise ValueError(
+                f"segment_size {config.segment_size:,} and the sink do not fit the base's window of {window:,}."
+            )
+        layers = source.model.base_model.layers[: depth if adapted is None else adapted]
+        self.model = Adapters(layers, config.lora_rank, config.lora_targets)
+        self.memory_token = nn.Parameter(torch.zeros(sizes.hidden_size))
+        self.scorer = Scorer(sizes.hidden_size) if config.salience == "learned" else None
+        self.register_buffer("rarity", torch.zeros(sizes.vocab_size))
+
+    @torch.no_grad()
+    def compress(self, sources: Sequence[str | Tokens | Memory], slots: Sequence[int]) -> list[Memory]:
+        """Each source in its number of slots: written at up to the highest trained ratio, then shrunk."""
+        jobs = {i: self.reader.layout.tokenize(s) for i, s in enumerate(sources) if not isinstance(s, Memory)}
+        direct = [min(max(slots[i], len(t.ids) // MAX_DIRECT_RATIO), len(t.ids)) for i, t in jobs.items()]
+        written = iter(self.write(list(jobs.values()), direct))
+        memories = (source if isinstance(source, Memory) else next(written) for source in sources)
+        return [
+            shrink(memory, count, self.corrector(memory)) if count < len(memory) else memory
+            for memory, count in zip(memories, slots, strict=True)
+        ]
+
+    def corrector(self, memory: Memory) -> Corrector | None:
+        """What adjusts the cells of a memory that shrinks."""
+        return None
+
+    def width(self, segment: Segment) -> int:
+        """How many slots `forward` writes for the segment."""
+        return segment.slots
+
+    def write(self, texts: Sequence[Tokens], slots: Sequence[int]) -> list[Memory]:
+        """One level of compression, with gradients."""
+        if not texts:
+            return []
+        identity = self.target.name, self.target.fingerprint
+        cuts = [self.segments(tokens, count) for tokens, count in zip(texts, slots, strict=True)]
+        widths = [sum(map(self.width, segments)) for segments in cuts]
+        pool, salience, routes = self._write_batches([segment for own in cuts for segment in own], sum(widths))
+        # Copies, so that one memory does not keep its whole batch alive.
+        pools = [pool] if len(texts) == 1 else [own.clone() for own in pool.split(widths, dim=-2)]
+        own_routes = [None] * len(texts) if routes is None else routes.split(widths)
+        return [
+            Memory(own, weights, block_spans(tokens, own_cut), len(tokens.ids), *identity, route)
+            for own, weights, tokens, own_cut, route in zip(
+                pools, salience.split(list(slots)), texts, cuts, own_routes, strict=True
+            )
+        ]
+
+    def _write_batches(self, segments: list[Segment], width: int) -> tuple[Tensor, Tensor, Routes | None]:
+        """Every segment's slots, salience and routes."""
+        device, dtype = self.reader.model.device, self.target.model.dtype
+        limit = CPU_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        pool: Any = None
+        salience, routes, done = [], [], 0
+        groups = batches([len(segment.ids) for segment in segments], limit)
+        for group in tqdm(groups, desc="Compressing", delay=3, leave=False, disable=self.training or None):
+            batch = SegmentBatch(segments[group], device)
+            written, route = self(batch)
+            if pool is None:
+                pool = written.new_empty(*written.shape[:-2], width, written.shape[-1], dtype=dtype)
+            pool[..., done : done + written.shape[-2], :] = written
+            done += written.shape[-2]
+            salience.append(batch.block_max(batch.salience).cpu())
+            routes += [] if route is None else [route]
+        return pool, torch.cat(salience), Routes.join(routes) if routes else None
+
+    def segments(self, tokens: Tokens, slots: int) -> list[Segment]:
+        """The text cut into segments, and those into blocks."""
+        segments = self.counted_segments(tokens, slots)
+        if self.scorer is None:
+            return segments
+        scores = word_means(tokens, self.scorer.salience(segments, self.reader.embed))
+        learned = np.split(scores, np.cumsum([len(segment.ids) for segment in segments[:-1]], dtype=int))
+        return [
+            replace(segment, salience=own, edges=BLOCK_CUTS[self.config.blocks](own, segment.slots))
+            for segment, own in zip(segments, learned, strict=True)
+        ]
+
+    def counted_segments(self, tokens: Tokens, slots: int) -> list[Segment]:
+        if not tokens.ids or not tokens.text.strip():
+            raise ValueError("The text is empty: there is nothing to compress.")
+        rarity = self.rarity[tokens.ids].float().cpu().numpy()
+        return cut(tokens, token_salience(tokens, rarity), slots, self.config)
+
+    @torch.no_grad()
+    def read_segments(
+        self, batch: SegmentBatch, depth: int | None = None, observe: Observer | None = None
+    ) -> MemoryCache:
+        """The frozen base's keys and values in its first `depth` layers: a row for each segment, after the sink."""
+        cache = self.reader.open([()] * len(batch.segments))
+        self.reader.start_with_sink(cache)
+        context = Pass(cache, batch.tokens, self.sink_width + batch.offsets)
+        context.run(self.reader.stack.layers[:depth], self.reader.embed(batch.ids), batch.ids[:0], observe)
+        return cache
+
+    def memory_tokens(self, batch: SegmentBatch) -> tuple[Tensor, Tensor]:
+        """Their embeddings, and their positions in the segment: each is its block's mean, at the block's centre."""
+        means = batch.block_sum(batch.block_softmax(batch.salience)[:, None] * self.reader.embed(batch.ids))
+        return means + self.memory_token, batch.centres
+
+    def read_memory_tokens(
+        self, batch: SegmentBatch, cache: MemoryCache, observe: Observer | None = None, to_the_end: bool = True
+    ) -> Tensor:
+        """Their last states, (slots, hidden), through the adapters and under the mask."""
+        tokens, positions = self.memory_tokens(batch)
+        stack, wanted = self.reader.stack, None if to_the_end else batch.ids[:0]
+        memory = Pass(cache, batch.slots, self.sink_width + positions, self.visible(batch, self.sink_width))
+        layers, tokens = self.model.over(stack.layers[: self.depth]), tokens.to(self.reader.model.dtype)
+        return stack.norm(memory.run(layers, tokens, wanted, observe, checkpoints=self.reader.checkpoints))
+
+    def visible(self, batch: SegmentBatch, sink_width: int) -> Tensor:
+        """What memory tokens see, (segments, slots, sink + tokens + slots): the sink, their block, earlier memory."""
+        segments, slots = batch.slots.shape
+        everything = batch.in_block.new_ones(segments, slots, sink_width + slots)
+        context = batch.in_block if self.config.mask == "block" else batch.tokens.real[:, None].expand(-1, slots, -1)
+        return torch.cat([everything[..., :sink_width], context, everything[..., sink_width:].tril()], dim=-1)

@@ -1,0 +1,177 @@
+"""The `selected` form of kv memory: the cells that matter are kept, in whichever heads read them.
+
+A cell is one token's key and value in one head of one layer. A few heads look facts up and copy them, and need nearly
+every token; most need almost none. So a segment's cells all compete for its slots, each of which holds as many cells
+as one token has.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .batch import RMS_EPSILON, SegmentBatch, unit_rms
+from .cache import MemoryCache, TokenLayer
+from .configuration_pic import PicCompressorConfig
+from .decoder import Layer
+from .fingerprint import same_decoder
+from .gates import candidate_slots, choose
+from .hierarchy import Corrector
+from .memory import Memory, Routes
+from .passes import Observer
+from .reader import Reader
+from .rotation import Rotation
+from .segments import Segment
+from .writer import SHALLOW_LAYERS, Writer, count_layers
+
+FEATURES = 5
+
+
+class SelectedWriter(Writer):
+    def __init__(self, config: PicCompressorConfig, source: Reader, target: Reader) -> None:
+        super().__init__(config, source, target, count_layers(config, source, SHALLOW_LAYERS))
+        layers, base = source.stack.layers, source.model.config
+        heads = base.num_key_value_heads, layers[0].head_size
+        self.selector = Selector(base.hidden_size, len(layers), *heads, 2 * config.correction_rank)
+
+    @property
+    def is_soft(self) -> bool:
+        """In training a memory holds candidates under gates, and not only the cells that are kept."""
+        return self.training and torch.is_grad_enabled()
+
+    def width(self, segment: Segment) -> int:
+        return candidate_slots(len(segment.ids), segment.slots) if self.is_soft else segment.slots
+
+    def corrector(self, memory: Memory) -> Corrector | None:
+        """Corrections belong to one decoder's heads, so another decoder's memory shrinks without them."""
+        return self.selector.correct_further if same_decoder(memory.fingerprint, self.target.fingerprint) else None
+
+    def forward(self, batch: SegmentBatch) -> tuple[Tensor, Routes]:
+        selector = self.selector
+        token_codes: list[Tensor] = []
+        layers, heads = selector.head_score.shape
+        cache = self.read_segments(batch, observe=selector.token_encoder(token_codes))
+        codes = torch.stack(token_codes) + selector.memory_codes(batch, self.read_memory_tokens(batch, cache))
+        scores = selector.scores(batch, codes[..., :heads])
+        kept, gates = choose(batch, scores, self.is_soft)
+        tokens, owners = kept.nonzero().unbind(1)  # in the text's order
+
+        rows, columns = batch.segment_of_token, self.sink_width + batch.offsets
+        ratios = scores.new_tensor([len(segment.ids) / segment.slots for segment in batch.segments])[rows]
+        stack = self.reader.stack.layers
+        cells = selector.cells(cache, stack, codes[..., heads:], strength(ratios), rows, columns, tokens, owners)
+
+        def deal(numbers: Tensor) -> Tensor:
+            return numbers.unflatten(0, (-1, layers, heads)).movedim(0, 2)
+
+        places = (batch.first_slots[rows] + ((batch.offsets + 0.5) / ratios - 0.5))[tokens]
+        own_gates = None if gates is None else deal(gates[kept])
+        routes = Routes(deal(owners).short(), deal(places), deal(scores.detach()[kept]).half(), own_gates)
+        return deal(cells).permute(0, 3, 1, 2, 4), routes
+
+
+def token_features(batch: SegmentBatch) -> Tensor:
+    """(tokens, FEATURES): the salience of a token and of its neighbours, and its nearness to the segment's ends."""
+    salience = (batch.salience - 5) / 4
+    padded = F.pad(batch.tokens.pad(salience), (1, 1))
+    before, after = batch.tokens.pack(padded[:, :-2]), batch.tokens.pack(padded[:, 2:])
+    to_end = batch.segment_lengths[batch.slot_of_token] - 1 - batch.offsets
+    return torch.stack([salience, before, after, (-to_end / 4).exp(), (-batch.offsets / 2).exp()], dim=1)
+
+
+def strength(ratios: Tensor) -> Tensor:
+    """Corrections grow with the ratio, from nothing where every cell is kept."""
+    return ratios.log2() / 2
+
+
+def sizes(cells: Tensor) -> Tensor:
+    """For cells (..., 2, head size): 1 for the key, and the value's root mean square."""
+    return F.pad(cells[..., 1, :].square().mean(dim=-1, keepdim=True).sqrt(), (1, 0), value=1.0)[..., None]
+
+
+class Selector(nn.Module):
+    """Scores every cell, keeps each segment's best, and corrects them. With x a layer's normalised input, m the last
+    state of the block's memory token, and f the token's features:
+
+        score = b + a·f + centred(w·rms(x) + u·rms(m))
+        cell  = state + log4(ratio) · (scale · state + size · (U (D rms(x) + E rms(m)) + shift))
+
+    `size` is a value's root mean square, which differs a hundredfold between layers, and 1 for a key. Centring over
+    the segment leaves a head's share to b alone: through w, every step of training would jolt it.
+    """
+
+    def __init__(self, hidden: int, layers: int, heads: int, head_size: int, rank: int) -> None:
+        super().__init__()
+        self.head_score = nn.Parameter(torch.zeros(layers, heads))
+        self.feature_score = nn.Parameter(torch.zeros(layers, heads, FEATURES))
+        self.shared_score = nn.Parameter(torch.eye(FEATURES)[0].clone())  # untrained, salient tokens are kept
+        self.token_score, self.memory_score = (nn.Parameter(torch.zeros(layers, heads, hidden)) for _ in range(2))
+        self.token_down, self.memory_down = (
+            nn.Parameter(torch.randn(layers, rank, hidden) / (4 * hidden) ** 0.5) for _ in range(2)
+        )
+        self.up = nn.Parameter(torch.zeros(layers, rank, heads * 2 * head_size))
+        self.scale, self.shift = (nn.Parameter(torch.zeros(layers * heads, 2, head_size)) for _ in range(2))
+
+    def token_encoder(self, codes: list[Tensor]) -> Observer:
+        """Adds each layer's input to `codes` as (tokens, heads + rank), so that no pass keeps whole states."""
+        weights = torch.cat([self.token_score, self.token_down], dim=1).unbind()
+        has_gradients = torch.is_grad_enabled()
+
+        def encode(layer: int, hidden: Tensor, inputs: Tensor) -> None:
+            inputs = inputs.to(weights[layer].dtype)
+            squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square() / inputs.shape[-1]
+            with torch.set_grad_enabled(has_gradients):
+                codes.append(F.linear(inputs, weights[layer]) * (squares + RMS_EPSILON).rsqrt())
+
+        return encode
+
+    def memory_codes(self, batch: SegmentBatch, memory_states: Tensor) -> Tensor:
+        """(layers, tokens, heads + rank), from the memory token of each token's block."""
+        weights = torch.cat([self.memory_score, self.memory_down], dim=1)
+        return (unit_rms(memory_states.to(weights.dtype)) @ weights.mT).index_select(1, batch.slot_of_token)
+
+    def scores(self, batch: SegmentBatch, by_states: Tensor) -> Tensor:
+        """(tokens, layers × heads), from the codes' part for scores, (layers, tokens, heads)."""
+        by_features = token_features(batch) @ (self.feature_score + self.shared_score).float().mT
+        rows = batch.tokens.pad(by_states.float().transpose(0, 1).flatten(1))
+        centred = batch.tokens.pack(rows - rows.sum(dim=1, keepdim=True) / batch.tokens.real.sum(dim=1)[:, None, None])
+        return centred + (by_features + self.head_score[:, None]).transpose(0, 1).flatten(1)
+
+    def cells(
+        self,
+        cache: MemoryCache,
+        layers: Sequence[Layer],
+        codes: Tensor,
+        strengths: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        tokens: Tensor,
+        owners: Tensor,
+    ) -> Tensor:
+        """The cells of `tokens` in the heads `owners`, corrected and free of position: (cells, 2, head size).
+
+        `rows` and `columns` say where each token lies in the cache, which is used up a layer at a time.
+        """
+        heads, order = self.head_score.shape[1], owners.argsort(stable=True)
+        counts = torch.bincount(owners // heads, minlength=len(layers)).tolist()
+        adjustments = torch.stack([self.scale, self.shift], dim=1).split(heads)
+        turn_back = functools.cache(functools.partial(Rotation.by, -columns))
+        cells = []
+        for at, (own, code, up) in enumerate(zip(order.split(counts), codes.unbind(), self.up.unbind(), strict=True)):
+            token, head, frequencies = tokens[own], owners[own] % heads, layers[at].frequencies
+            held, cache.layers[at] = cache.layers[at], TokenLayer()
+            keys, values = (x.detach()[rows[token], head, columns[token]].float() for x in (held.keys, held.values))
+            states = torch.stack([turn_back(frequencies).at(token)(keys), values], dim=1)
+            low_rank = (code @ up).view(-1, *states.shape[1:]).index_select(0, token * heads + head)
+            scale, shift = adjustments[at].index_select(0, head).unbind(1)
+            change = scale * states + sizes(states) * (low_rank + shift)
+            cells.append(states.addcmul(strengths[token, None, None], change))
+        return torch.cat(cells).index_select(0, order.argsort())
+
+    def correct_further(self, cells: Tensor, owners: Tensor, factors: Tensor) -> Tensor:
+        """Cells (..., 2, head size) whose ratio has grown by `factors`, with the corrections that need no text."""
+        states = cells.float()
+        scale, shift = (x.to(states)[owners.long()] for x in (self.scale, self.shift))
+        return states.addcmul(strength(factors)[..., None, None], scale * states + sizes(states) * shift).to(cells)
