@@ -8,8 +8,8 @@ from .pic import cards, harness, pages, plot, quality_tables, speed_tables
 
 PAGES: dict[str, Callable[[], dict[str, str]]] = {
     "speed.md": speed_tables.tables,
-    "pic-results.md": quality_tables.tables,
-    "pic-paper.md": paper_tables.tables,
+    "pic-results.md": lambda: quality_tables.tables() | paper_tables.tables(),
+    "../README.md": quality_tables.headlines,
 }
 
 

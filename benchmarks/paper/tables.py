@@ -1,14 +1,11 @@
-"""The tables of the docs' page on the paper's claims."""
+"""The docs' figures on the paper's claims."""
 
 from typing import Any
 
 import numpy as np
 
-from pic_compressor.model.results import interval
-from pic_compressor.tasks.inspection import describe
-
 from ..pic import harness
-from ..pic.pages import table
+from ..pic.pages import prose, table
 from ..pic.speed_tables import spread
 from .settings import RATIOS
 
@@ -19,14 +16,7 @@ ARMS = {
     "block": "Block-causal mask",
     "global": "Global mask",
     "pre-trained": "Pre-trained first",
-    "longer": "As many more steps of fine-tuning",
-}
-READS = {
-    "full_text": "As text",
-    "memory 4": "As memory, 4x",
-    "memory 16": "As memory, 16x",
-    "truncation": "Their last quarter, as text",
-    "no_context": "None",
+    "longer": "Fine-tuned longer",
 }
 
 
@@ -47,63 +37,46 @@ def times_fewer(ours: Run, theirs: Run) -> float:
     return steps_to(theirs, loss) / steps_to(ours, loss)
 
 
-def comparison(arms: dict[str, str], baseline: str) -> str:
-    """A cell is the median over seeds, with their range. Steps are compared within a seed, which fixes the data."""
-    rows = []
-    for setting, title in SETTINGS.items():
+def comparison() -> str:
+    """Steps are compared within a seed, which fixes the data."""
+    rows, ratio = [], RATIOS[0]
+    for setting in SETTINGS:
         result = harness.recorded(f"paper-{setting}")
-        for arm, name in arms.items() if arms.keys() <= result.keys() else ():
-            runs = result[arm]
-            fewer = [times_fewer(run, result[baseline][seed]) for seed, run in runs.items() if arm != baseline]
-            f1 = (spread([run["f1"][str(ratio)] for run in runs.values()], "{:.1f}") for ratio in RATIOS)
-            loss = spread([curve(run)[1][-1] for run in runs.values()], "{:.3f}")
-            rows.append([title, name, str(len(runs)), loss, spread(fewer), *f1])
-    header = ["Setting", "Run", "Seeds", "Last loss", "Times fewer steps", *(f"F1 at {ratio}x" for ratio in RATIOS)]
-    return table(header, rows, left=2)
+        for arm in filter(result.__contains__, ARMS):
+            f1 = spread([run["f1"][str(ratio)] for run in result[arm].values()], "{:.0f}")
+            fewer = [times_fewer(run, result["block"][seed]) for seed, run in result[arm].items()]
+            rows.append([setting, ARMS[arm], f1, "" if arm == "block" else f"{np.median(fewer):.2f}"])
+    return table(["Setting", "Run", f"F1 at {ratio}x", "Times fewer steps"], rows, left=2)
 
 
 def controls() -> str:
-    rows = []
-    for setting, title in SETTINGS.items():
+    sentences = []
+    for setting in SETTINGS:
         own = harness.recorded(f"paper-{setting}")
-        f1 = (f"{own['f1'][key]:.1f}" for key in ("full_text", *(f"truncation {r}" for r in RATIOS), "no_context"))
-        rows.append([title, f"{own['steps']} of {own['batch']}", str(own["questions"]), *f1])
-    truncated = (f"Truncated, {ratio}x" for ratio in RATIOS)
-    return table(["Setting", "Steps, passages each", "Questions", "F1, full text", *truncated, "No context"], rows)
+        f1 = own["f1"]
+        sentences.append(
+            f"In the {setting} setting ({len(own['block'])} seeds, {own['steps']} steps, {own['questions']} "
+            f"questions) the text gives {f1['full_text']:.0f} and truncation {f1[f'truncation {RATIOS[0]}']:.0f}."
+        )
+    return " ".join(sentences)
 
 
 def cosines() -> str:
-    rows = []
-    for setting, title in SETTINGS.items():
-        for arm in ("block", "global"):
-            found = [run["cosines"] for run in harness.recorded(f"paper-{setting}")[arm].values()]
-            rows.append([title, ARMS[arm], describe({key: np.mean([own[key] for own in found]) for key in found[0]})])
-    return table(["Setting", "Run", "Cosines between slots"], rows, left=3)
+    result = harness.recorded("paper-plain")
+    block, wide = (np.mean([run["cosines"]["below_0"] for run in result[arm].values()]) for arm in ("block", "global"))
+    return f"As in the paper, the block mask leaves fewer plain slots opposed: {block:.1%} of pairs against {wide:.1%}."
 
 
 def gsm8k() -> str:
-    conditions = harness.recorded("paper-gsm8k")["conditions"]
-    rows = [
-        [
-            title,
-            interval(own["accuracy"], 0),
-            f"{own['format']['mean']:.0f}",
-            f"{own['loss']['mean']:.3f}",
-            interval(own["gain"], 3),
-        ]
-        for name, title in READS.items()
-        for own in [conditions[name]]
-    ]
-    return table(["Demonstrations", "Solved, %", "Ends in `####`, %", "Solution's loss", "Below none's"], rows)
+    result = harness.recorded("paper-gsm8k")
+    gain = {name: f"{own['gain']['mean']:.3f}" for name, own in result["conditions"].items()}
+    solved = max(own["accuracy"]["mean"] for own in result["conditions"].values())
+    return (
+        f"On {result['problems']} GSM8K problems (Cobbe et al. 2021; MIT), worked examples lower the solution's loss "
+        f"by {gain['full_text']} as text, {gain['memory 4']} at 4x, {gain['memory 16']} at 16x and "
+        f"{gain['truncation']} cut to a quarter. At most {solved:.0f}% are solved."
+    )
 
 
 def tables() -> dict[str, str]:
-    return {
-        "controls": controls(),
-        "masks": comparison({arm: ARMS[arm] for arm in ("block", "global")}, baseline="global"),
-        "cosines": cosines(),
-        "pretraining": comparison(
-            {"block": "Fine-tuning alone"} | {arm: ARMS[arm] for arm in ("pre-trained", "longer")}, "block"
-        ),
-        "gsm8k": gsm8k(),
-    }
+    return {"paper": "\n\n".join([comparison(), prose(f"{controls()} {cosines()}"), prose(gsm8k())])}

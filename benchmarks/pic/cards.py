@@ -7,7 +7,7 @@ from pic_compressor.model.card import current_record
 from pic_compressor.model.hub import save_card
 
 from . import harness, strings
-from .targets import ROWS
+from .shares import ROWS
 
 CREDITS = {
     "XQuAD": "XQuAD, English (Artetxe et al. 2020)",
@@ -35,7 +35,7 @@ LIMITS = {
 def answers(carrier: str) -> dict[str, Any]:
     found = {
         CREDITS.get(title, title) + f": {ROWS[name].title}": result
-        for title, rows in harness.recorded("targets").items()
+        for title, rows in harness.recorded("shares").items()
         for name, result in rows.items()
         if result["carrier"] == carrier
     }

@@ -1,81 +1,110 @@
-"""The tables of the docs' page of PIC results."""
+"""The figures of the docs' page of PIC results, and the README's headline on quality."""
 
 from typing import Any
 
-from pic_compressor import results
 from pic_compressor.model.results import interval
 
-from . import harness, strings
-from .pages import table
-from .targets import ROWS
+from .harness import recorded
+from .pages import prose, table
+from .shares import ROWS
+from .strings import KINDS
 
 METHODS = {
-    "kv": "PIC `kv`",
-    "kv by way of 4x": "PIC `kv`, a 4x memory compressed again",
-    "embeddings": "PIC `embeddings`",
-    "kvpress": "kvpress (ExpectedAttention)",
+    "kv": "`kv`",
+    "kv by way of 4x": "`kv`, from 4x",
+    "embeddings": "`embeddings`",
+    "kvpress": "ExpectedAttention (kvpress)",
     "LLMLingua-2": "LLMLingua-2",
     "truncation": "Truncation",
 }
 READS = {
-    "full_text": "Full text",
+    "full_text": "Text",
     "kv 4": "`kv`, 4x",
     "kv 16": "`kv`, 16x",
     "embeddings 4": "`embeddings`, 4x",
-    "truncation": "Truncated to a quarter",
-    "no_context": "No context",
+    "truncation": "Truncation, 4x",
+    "no_context": "Nothing",
 }
+STRINGS = ("identifiers", "amounts")
 
 
-def targets(sets: dict[str, Any]) -> str:
-    rows = []
+def means(result: dict[str, Any], metric: str = "f1", decimals: int = 1) -> dict[str, str]:
+    """Each condition's mean."""
+    return {name: f"{own[metric]['mean']:.{decimals}f}" for name, own in result["conditions"].items()}
+
+
+def shares() -> str:
+    sets, rows = recorded("shares"), []
     for name, row in ROWS.items():
-        for title, own in ((title, own[name]) for title, own in sets.items() if name in own):
-            f1 = [f"{own['conditions'][key]['f1']['mean']:.1f}" for key in ("memory", "full_text", "no_context")]
-            share = interval(own["conditions"]["memory"]["share_of_full_text"], 0)
-            rows.append([row.title, f"{title}, {own['questions']:,}", *f1, share, str(row.target)])
-    return table(["Memory", "Questions", "F1", "Full text", "No context", "% of full text", "Target"], rows, left=2)
+        rows.append([row.title])
+        for result in (own[name] for own in sets.values()):
+            share = interval(result["conditions"]["memory"]["share_of_full_text"], 0)
+            rows[-1] += ["{memory}/{full_text}".format(**means(result)), share]
+    header = [cell for title, own in sets.items() for cell in (f"{title} ({own['kv-4']['questions']:,})", "%")]
+    f1 = means(recorded("kv"))
+    controls = (
+        f"On XQuAD at 4x, truncation gives {f1['truncation']}, LLMLingua-2 {f1['LLMLingua-2']}, another document's "
+        f"memory {f1['other_memory']} and no context {f1['no_context']}."
+    )
+    return f"{table(['Memory', *header], rows)}\n\n{prose(controls)}"
 
 
-def ratios(f1: dict[str, Any]) -> str:
-    columns, controls = sorted(f1["kv"], key=float), f1["controls"]
+def ratios() -> str:
+    f1 = recorded("ratios")
+    columns = sorted(f1["kv"], key=float)
     rows = [
-        [title, *(interval(f1[name][ratio]["f1"], 0) if ratio in f1[name] else "" for ratio in columns)]
+        [title, *(f"{f1[name][ratio]['f1']['mean']:.0f}" if ratio in f1[name] else "" for ratio in columns)]
         for name, title in METHODS.items()
     ]
-    return (
-        f"F1 on {f1['questions']} fixed XQuAD questions. The full text gives {interval(controls['full_text']['f1'], 0)}"
-        f", and no context {interval(controls['no_context']['f1'], 0)}.\n\n"
-    ) + table(["Method", *(f"{ratio}x" for ratio in columns)], rows)
+    text = interval(f1["controls"]["full_text"]["f1"], 0)
+    lead = f"F1 on {f1['questions']} XQuAD questions, where the text gives {text}:"
+    return f"{lead}\n\n{table(['Method', *(f'{ratio}x' for ratio in columns)], rows)}"
 
 
-def fidelity(parts: dict[str, Any]) -> dict[str, str]:
-    def by_read(part: str, header: list[str], cells: Any) -> str:
-        own = parts[part]["conditions"]
-        return table(["The decoder reads", *header], ([title, *cells(own[name])] for name, title in READS.items()))
-
-    def replies(own: Any) -> list[str]:
-        return [interval(own["holds_answer"]), interval(own["like_text"]), f"{own['words']['mean']:.0f}"]
-
-    def language(own: Any) -> list[str]:
-        return [interval(own["perplexity"]), interval(own["reconstruction"])]
-
-    def exact(own: Any) -> list[str]:
-        return [
-            " / ".join(f"{own[f'{kind} {way}']['mean']:.0f}" for way in ("quoted", "asked")) for kind in strings.KINDS
-        ]
-
-    return {
-        "replies": by_read("replies", ["Holds the answer, %", "Word F1 with the text's reply", "Words"], replies),
-        "language": by_read("language", ["Perplexity of the continuation", "Tokens rebuilt, %"], language),
-        "strings": by_read("strings", [kind.capitalize() for kind in strings.KINDS], exact),
+def fidelity() -> str:
+    replies, language, strings = (recorded("fidelity")[part] for part in ("replies", "language", "strings"))
+    columns = {
+        "Replies, %": means(replies, "holds_answer", 0),
+        "Perplexity": means(language, "perplexity"),
+        "Rebuilt, %": means(language, "reconstruction", 0),
+        **{f"{kind.capitalize()}, %": means(strings, f"{kind} asked", 0) for kind in STRINGS},
     }
+    rows = [[title, *(column[name] for column in columns.values())] for name, title in READS.items()]
+    each = strings["questions"] // len(KINDS)
+    method = (
+        f"Replies are plain `generate`'s to {replies['questions']} XQuAD questions, and count if they hold the answer. "
+        f"{language['documents']} unseen Wikipedia segments are continued (perplexity) and rebuilt (teacher-forced). "
+        f"{each} random strings of each kind are asked for, and must be exact."
+    )
+    return f"{table(['Reading', *columns], rows)}\n\n{prose(method)}"
+
+
+def others() -> str:
+    chinese, summaries, larger = map(recorded, ("kv-zh", "summaries", "360m"))
+    f1, rouge, kl = means(chinese), means(summaries, "rouge_1"), means(larger, "kl_continuation", 2)
+    items = [
+        f"- **Chinese** XQuAD, {chinese['questions']} questions, F1 by characters: memory {f1['memory']}, text "
+        f"{f1['full_text']}, truncation {f1['truncation']}.",
+        f"- **Summaries** of {summaries['articles']} Wikipedia articles, ROUGE-1 against their leads: memory "
+        f"{rouge['memory']}, text {rouge['text']}, opening words {rouge['first 60 words']}. So few do not separate "
+        "these.",
+        f"- **SmolLM2-360M** by its label-free recipe, KL from the text on {larger['documents']} continuations: "
+        f"memory {kl['memory']}, truncation {kl['truncation']}, no context {kl['no_context']}.",
+    ]
+    return "\n".join(map(prose, items))
 
 
 def tables() -> dict[str, str]:
-    return {
-        "targets": targets(harness.recorded("targets")),
-        "ratios": ratios(harness.recorded("ratios")),
-        **{name: results.table(harness.recorded(name)) for name in ("kv", "kv-zh", "360m")},
-        **fidelity(harness.recorded("fidelity")),
-    }
+    return {"shares": shares(), "ratios": ratios(), "fidelity": fidelity(), "others": others()}
+
+
+def headlines() -> dict[str, str]:
+    result, rows = recorded("kv"), recorded("shares")["XQuAD"]
+    f1, far, five = means(result), means(rows["kv-16"]), means(rows["kv-five"])
+    text = (
+        f"**PIC** answers {result['questions']:,} XQuAD questions, each on one paragraph, with F1 {f1['memory']} at 4x "
+        f"and {far['memory']} at 16x. The text gives {f1['full_text']}; at 4x, truncation gives {f1['truncation']} and "
+        f"LLMLingua-2 {f1['LLMLingua-2']}. On {ROWS['kv-five'].paragraphs} paragraphs read whole, 4x gives "
+        f"{five['memory']} and the text {five['full_text']}. KVzip and KVgrad are stronger peers, and have not been run."
+    )
+    return {"quality": prose(text)}

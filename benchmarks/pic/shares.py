@@ -14,32 +14,30 @@ class Row(NamedTuple):
     carrier: str
     ratio: int
     paragraphs: int  # in each document
-    target: int  # for the share
 
     @property
     def title(self) -> str:
-        return f"`{self.carrier}`, {self.ratio}x" + f", {self.paragraphs} paragraphs as one document" * (
-            self.paragraphs > 1
-        )
+        joined = f", {self.paragraphs} paragraphs" if self.paragraphs > 1 else ""
+        return f"`{self.carrier}`, {self.ratio}x{joined}"
 
 
 ROWS = {
-    "kv-4": Row("kv", 4, 1, 95),
-    "kv-16": Row("kv", 16, 1, 60),
-    "kv-five": Row("kv", 4, 5, 85),
-    "embeddings-4": Row("embeddings", 4, 1, 55),
+    "kv-4": Row("kv", 4, 1),
+    "kv-16": Row("kv", 16, 1),
+    "kv-five": Row("kv", 4, 5),
+    "embeddings-4": Row("embeddings", 4, 1),
 }
 
 
 def main() -> None:
-    parser = harness.options(__doc__, "targets", harness.XQUAD)
+    parser = harness.options(__doc__, "shares", harness.XQUAD)
     parser.add_argument("--name", default="XQuAD", help="what the docs call the set")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     options = parser.parse_args()
     paragraphs, models = load_passages(options.data, "validation"), harness.both_carriers(options.model)
     for name in options.rows:
         if name not in harness.load(options.json).get(options.name, {}):
-            carrier, ratio, size, _ = ROWS[name]
+            carrier, ratio, size = ROWS[name]
             passages, model = join_passages(paragraphs, size), models[carrier]
             reads = {"memory": partial(model.compress, ratio=ratio), **harness.CONTROLS}
             scores = harness.scored(passages, {key: harness.answer(model, passages, own) for key, own in reads.items()})
