@@ -11,7 +11,7 @@ from .strings import KINDS
 
 METHODS = {
     "kv": "`kv`",
-    "kv by way of 4x": "`kv`, from 4x",
+    "kv by way of 4x": "`kv`, 4x compressed again",
     "embeddings": "`embeddings`",
     "kvpress": "ExpectedAttention (kvpress)",
     "LLMLingua-2": "LLMLingua-2",
@@ -39,8 +39,8 @@ def shares() -> str:
         rows.append([row.title])
         for result in (own[name] for own in sets.values()):
             share = interval(result["conditions"]["memory"]["share_of_full_text"], 0)
-            rows[-1] += ["{memory}/{full_text}".format(**means(result)), share]
-    header = [cell for title, own in sets.items() for cell in (f"{title} ({own['kv-4']['questions']:,})", "%")]
+            rows[-1] += ["{memory} / {full_text}".format(**means(result)), share]
+    header = [cell for title, own in sets.items() for cell in (f"{title} ({own['kv-4']['questions']:,})", "% of text")]
     f1 = means(recorded("kv"))
     controls = (
         f"On XQuAD at 4x, truncation gives {f1['truncation']}, LLMLingua-2 {f1['LLMLingua-2']}, another document's "
@@ -105,6 +105,7 @@ def headlines() -> dict[str, str]:
         f"**PIC** answers {result['questions']:,} XQuAD questions, each on one paragraph, with F1 {f1['memory']} at 4x "
         f"and {far['memory']} at 16x. The text gives {f1['full_text']}; at 4x, truncation gives {f1['truncation']} and "
         f"LLMLingua-2 {f1['LLMLingua-2']}. On {ROWS['kv-five'].paragraphs} paragraphs read whole, 4x gives "
-        f"{five['memory']} and the text {five['full_text']}. KVzip and KVgrad are stronger peers, and have not been run."
+        f"{five['memory']} and the text {five['full_text']}. "
+        "KVzip and KVgrad are stronger peers, and have not been run."
     )
     return {"quality": prose(text)}

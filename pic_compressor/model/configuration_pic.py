@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.utils.versions import require_version
 
-require_version("transformers>=5.24", "This PIC checkpoint's code needs it: pip install --upgrade transformers")
+require_version("transformers>=5.25", "This PIC checkpoint's code needs it: pip install --upgrade transformers")
 
 CHECKPOINT_VERSION = 3
 CHOICES = {

@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoModel
 
 import pic_compressor
+from pic_compressor.model import loading
 
 from . import tiny
 
@@ -32,3 +33,15 @@ def checkpoint(base, tmp_path_factory):
 @pytest.fixture(scope="session")
 def shipped():
     return AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT)
+
+
+@pytest.fixture
+def one_decoder(shipped, monkeypatch):
+    """Whatever the test loads over the shipped base, with no options, gets the decoder that is loaded already."""
+    load = loading.load_frozen
+
+    def reuse(name, revision, options):
+        is_plain = not any(map(options.get, loading.MODEL_OPTIONS))
+        return shipped.decoder if is_plain and name == shipped.config.base_model else load(name, revision, options)
+
+    monkeypatch.setattr(loading, "load_frozen", reuse)

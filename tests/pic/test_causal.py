@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, Cache, DynamicCache, TextIteratorStreamer, pipeline
 
 from pic_compressor import PicCompressorModel
@@ -85,15 +86,24 @@ def test_drafts_that_are_refused_leave_no_trace(model, memories):
 
 
 def test_rows_share_their_memorys_cells_and_no_step_copies_them(base):
+    class Written(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and not function.is_view:
+                self.largest = max(self.largest, result.numel())
+            return result
+
     model = tiny.make_model(base)
     memory, ids = model.compress(tiny.text(400)), torch.tensor([[9, 40]])
     with torch.no_grad():
         one, many = (model(ids.expand(rows, -1), memory=memory).cache for rows in (1, 6))
-        pages = many.shared[0].layers
-        model(ids.expand(6, -1), cache=many)
+        with Written() as step:
+            model(ids[:, :1], cache=one)
     sizes = [sum(own.nbytes for own in cache.shared[0].layers) for cache in (one, many)]
     assert memory.slots.nbytes <= sizes[0] == sizes[1] < 1.25 * memory.slots.nbytes
-    assert many.shared[0].layers is pages
+    assert 0 < step.largest < max(pages.keys.numel() for pages in one.shared[0].layers)
 
 
 def test_transition_scores_are_the_log_probabilities_of_the_tokens(model, memories):

@@ -72,6 +72,7 @@ def test_an_untrained_memory_at_ratio_one_is_the_text(tmp_path, rotary):
 
 
 def test_the_path_that_accelerators_take_gives_the_same_memory(model, monkeypatch):
+    monkeypatch.setattr(attention, "STEP_TOKENS", 7)  # so that a CPU reads these short segments in several steps
     expected = model.compress(tiny.text(90)).slots
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     assert_close(model.compress(tiny.text(90)).slots, expected, **CLOSE)

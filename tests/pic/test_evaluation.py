@@ -42,7 +42,8 @@ def test_controls_have_the_right_document_and_budget(model, count):
         for index, own, other, short in zip(
             indices, contexts["memory"], contexts["other_memory"], contexts["truncation"], strict=True
         ):
-            assert own.spans[-1][1] == len(texts[index]) and other is not own
+            assert own.spans[-1][1] == len(texts[index])
+            assert other.spans != own.spans and other.spans[-1][1] in map(len, texts)
             assert model.layout.ids(short) == model.layout.ids(texts[index])[: len(own)]
     assert sorted(seen) == list(range(count))
 
@@ -61,7 +62,7 @@ def test_controls_are_cached_until_the_prompt_changes(base, tmp_path, monkeypatc
 
     first = run()
     assert first["conditions"]["full_text"]["f1"]["mean"] > 30 + first["conditions"]["no_context"]["f1"]["mean"]
-    assert run() == first and all(isinstance(context, Memory) for context in read)
+    assert run() == first and {type(context) for context in read} == {Memory}
     set_prompt(model, torch.randn(3, 32), 1)
     run()
     assert passages[0].text in read

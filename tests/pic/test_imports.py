@@ -30,6 +30,7 @@ def imports(file):
 
 def graph():
     files = {".".join(f.relative_to(ROOT).with_suffix("").parts): f for f in (ROOT / "pic_compressor").rglob("*.py")}
+    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
     return {name: {own for own, _ in imports(file) if own.split(".")[0] in OURS} for name, file in files.items()}
 
 
@@ -40,7 +41,7 @@ def level(module):
 
 def test_imports_point_only_down_and_make_no_circle():
     modules = graph()
-    del modules["pic_compressor.__init__"]
+    del modules["pic_compressor"]
     for name, imported in modules.items():
         assert all(own.startswith("pic_compressor.") and level(own) >= level(name) for own in imported), name
     assert len(list(TopologicalSorter(modules).static_order())) >= len(modules) > 50

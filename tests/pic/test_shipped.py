@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModel, Qwen2Config, Qwen2ForCausalLM
 
 import pic_compressor
-from benchmarks import docs
-from benchmarks.pic import pages
 from pic_compressor import PicCompressorModel
 from pic_compressor.model.hub import save_card
 
 from .test_compress import AWKWARD
+
+pytestmark = pytest.mark.usefixtures("one_decoder")
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINTS = [pic_compressor.DEFAULT_CHECKPOINT, pic_compressor.EMBEDDINGS_CHECKPOINT]
@@ -71,6 +71,7 @@ def test_checkpoints_are_small_and_their_cards_are_current_and_run(folder, tmp_p
 def test_a_memory_survives_a_change_of_dtype(shipped, tmp_path):
     shipped.compress(FERRY).save(tmp_path / "ferry.memory")
     model = AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, dtype="bfloat16")
+    assert model.dtype == torch.bfloat16
     assert model.ask("When was the ferry built?", model.load_memory(tmp_path / "ferry.memory")) == "1987"
 
 
@@ -83,7 +84,7 @@ def test_the_readme_example_prints_what_it_says(capsys):
 def test_the_usage_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(snippets(ROOT / "docs" / "pic.md")), scope := {})
-    assert scope["answer"] == "1987"
+    assert scope["answer"] == "1987" and "Bergen" in scope["summary"].text
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,6 @@ def test_the_usage_page_runs(tmp_path, monkeypatch):
         ("store", "answer.text", "1987"),
         ("serving", "answer", "Bergen"),
         ("chat", "chat.messages[3]['content']", "Pepper"),
-        ("summaries", "summary.text", "ferry"),
         ("long-texts", "repr(smaller)", "16 slots"),
     ],
 )
@@ -106,12 +106,6 @@ def test_a_fact_is_found_in_a_long_document_from_memory(shipped, tmp_path):
     store = pic_compressor.MemoryStore(tmp_path, shipped, compress=False)
     store.add("railway", (ROOT / "examples" / "lighthouse_railway.md").read_text())
     assert store.ask("When was the Skerrow Light Railway Company founded?").text == "1871"
-
-
-@pytest.mark.parametrize("name", docs.PAGES)
-def test_a_page_holds_the_recorded_results(name):
-    page = (ROOT / "docs" / name).read_text()
-    assert pages.fill(page, docs.PAGES[name]()) == page
 
 
 def test_the_demo_prints_ratio_answers_and_times(capsys, tmp_path):

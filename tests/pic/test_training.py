@@ -115,11 +115,16 @@ def test_an_answer_after_the_lead_is_spelt_with_the_contexts_own_tokens(model):
 
 
 def test_every_question_is_asked_once_about_its_own_passage(model):
-    passages = tiny.passages(9)
-    passages[2].questions *= 11
-    rows = training.qa_examples(model, passages, MIX)
-    assert sum(max(row["branch_ids"]) for row in rows) == sum(len(passage.questions) for passage in passages)
-    assert all(any(passage.text in "".join(row["context"]) for row in rows) for passage in passages)
+    counts = [2, 1, 22, 3, 2, 1, 2, 4, 2]
+    passages = [
+        Passage(f"mill {i}", [Question("Who?", [f"{i}/{n}"]) for n in range(count)]) for i, count in enumerate(counts)
+    ]
+    asked = []
+    for row in training.qa_examples(model, passages, MIX):
+        answers = model.layout.text([label for label in row["labels"] if label != -100]).split()
+        assert {f"mill {answer[0]}" for answer in answers} == set("\n\n".join(row["context"]).split("\n\n"))
+        asked += answers
+    assert sorted(asked) == sorted(question.answers[0] for passage in passages for question in passage.questions)
 
 
 @pytest.mark.parametrize("objective", ["qa", "distillation"])
