@@ -1,8 +1,10 @@
 """`pic-compressor ask`"""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from pic_compressor import Memory, MemoryStore, PicCompressorModel
+from pic_compressor.model.focus import LONG_TOKENS, is_long
 from pic_compressor.model.segments import count_slots
 from pic_compressor.model.window import check_sizes
 from pic_compressor.store import Answer
@@ -13,7 +15,6 @@ from .inputs import compress_inputs, load_model, read_inputs
 from .options import AskOptions
 from .terminal import printable, say, show
 
-WHOLE_TOKENS = 512  # past this many, the segments that match answer better than the whole text does
 HIERARCHY_SHARE = 4  # a text too long for the window is compressed into this part of it
 
 
@@ -24,19 +25,38 @@ def run(options: AskOptions) -> None:
     tokens = [len(model.source_layout.ids(item)) if isinstance(item, str) else item.num_tokens for item in inputs]
     texts = {name: item for name, item in zip(options.files, inputs, strict=True) if isinstance(item, str)}
     has_memories = any(isinstance(item, Memory) for item in inputs)
-    is_plain = not (has_memories or options.uncompressed) and (options.ratio, options.slots) == (None, None)
-    if options.method == "retrieve" or (options.method == "auto" and is_plain and sum(tokens) > WHOLE_TOKENS):
-        if has_memories or options.slots is not None:
-            raise ValueError("--method retrieve searches text: it takes neither saved memories nor --slots.")
+    is_sized = (options.ratio, options.slots) != (None, None)
+    is_plain = not (has_memories or options.uncompressed or is_sized)
+    may_focus = options.method != "whole" and bool(model.config.focus_heads)
+    is_searchable = not has_memories and options.slots is None
+    if options.method == "retrieve" and not (is_searchable or may_focus):
+        raise ValueError("This checkpoint has no focus heads, so it searches text alone: no memories or --slots.")
+    is_long_text = is_plain and sum(tokens) > LONG_TOKENS
+    if is_searchable and (options.method == "retrieve" or (options.method == "auto" and is_long_text)):
         store = MemoryStore(None, model, options.ratio, compress=False)
         for name, text in texts.items():
             store.add(printable(name), text)
-        answer = ask_store(store, options)
+        answer = ask_store(store, options, is_kept=False)
         if answer.sources or options.method == "retrieve":
             return show_answer(answer)
         say("No segment shares a word with the question, so the whole text is read.")
-    context = inputs if options.uncompressed else whole(model, inputs, tokens, options, may_shrink=is_plain)
-    show(model.ask(options.question, context, options.max_new_tokens, options.instruction))
+        may_focus = False
+
+    # To compress a text is to read it, so for one question that pays only where the text is long.
+    text_tokens = sum(count for item, count in zip(inputs, tokens, strict=True) if isinstance(item, str))
+    context: Sequence[str | Memory] = inputs
+    if not options.uncompressed and (is_sized or text_tokens > LONG_TOKENS):
+        if may_focus:
+            context = compress_inputs(model, inputs, options.ratio, options.slots)
+        else:
+            context = whole(model, inputs, tokens, options, may_shrink=is_plain)
+    if not (may_focus and is_long(model.config.focus_heads, context)):
+        return show(model.ask(options.question, context, options.max_new_tokens, options.instruction, focus=False))
+    found = model.focus(options.question, context)
+    show(model.ask(options.question, found.context, options.max_new_tokens, options.instruction, focus=False))
+    names = [name for name, item in zip(options.files, context, strict=True) if isinstance(item, Memory)]
+    for span in found.spans:
+        say(f"Source: {names[span.memory]}, characters {span.start} to {span.end}")
 
 
 def whole(
@@ -68,11 +88,13 @@ def ask_folder(options: AskOptions) -> Answer:
     report(sync(store, options.files))
     if not len(store):
         raise ValueError(f"{options.files[0]} holds no file that could be read.")
-    return ask_store(store, options)
+    return ask_store(store, options, is_kept=False)
 
 
-def ask_store(store: MemoryStore, options: AskOptions) -> Answer:
-    read = "text" if options.uncompressed else options.read
+def ask_store(store: MemoryStore, options: AskOptions, is_kept: bool = True) -> Answer:
+    """A store that is not kept would compress a segment to read it once, so it reads text unless told otherwise."""
+    saves_nothing = not is_kept and (options.read, options.ratio) == (None, None)
+    read = "text" if options.uncompressed or saves_nothing else options.read
     return store.ask(options.question, options.max_new_tokens, read, instruction=options.instruction)
 
 

@@ -57,7 +57,7 @@ class AskOptions(ModelOptions):
     instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
     uncompressed: bool = option("read text files as they are", False)
     method: str = option(
-        "retrieve: read the segments that match; whole: read everything; auto: retrieve from long texts",
+        "retrieve: read the parts that the question needs; whole: read everything; auto: retrieve from long inputs",
         "auto",
         choices=("auto", "retrieve", "whole"),
     )

@@ -83,6 +83,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     data: Any = sources.passages(options, "train") if is_qa else sources.texts(options, "train")
     held_out: Any
     data, held_out = hold_out_passages(data) if is_qa else hold_out_texts(data)
+    texts = [passage.text for passage in data] if is_qa else data
     wider_text = [text for source in options.rarity_data for text in load_texts(source)]
 
     extras = Extras.load(options)
@@ -104,7 +105,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
             f"There is too little text to hold some out. Give at least {needed:,} tokens, or --eval_size 0."
         )
     if not checkpoint and not options.init_from:
-        training.fit_rarity(model, ([passage.text for passage in data] if is_qa else data) + wider_text)
+        training.fit_rarity(model, texts + wider_text)
         if model.config.salience == "learned":
             training.fit_salience(model, data, args.seed)
     if not checkpoint and options.prompt_from:
@@ -116,7 +117,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
         training.train_prompt(model, data, args, options.prompt_steps, facts, options.answer_lead)
     if options.objective == "prompt":
-        return save(model, options, args)
+        return save(model, options, args, texts)
     if not (examples := EXAMPLES[options.objective](model, data, mix)):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
     examples = extras.mix_into(examples, model, data, mix, examples_needed(args))
@@ -127,7 +128,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     if not args.should_save:
         return
-    save(model, options, args)
+    save(model, options, args, texts)
     if options.eval_size:
         ratio = model.config.ratio
         result = (
@@ -143,9 +144,11 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     say(args, f"The checkpoint and its card are in {args.output_dir}.")
 
 
-def save(model: PicCompressorModel, options: TrainOptions, args: TrainingArguments) -> None:
+def save(model: PicCompressorModel, options: TrainOptions, args: TrainingArguments, texts: list[str]) -> None:
     if options.half_weights:
         round_weights(model)
+    if not model.config.focus_heads:
+        training.find_focus_heads(model.eval(), texts, args.seed)
     model.eval().save_pretrained(args.output_dir, is_main_process=args.should_save)
 
 

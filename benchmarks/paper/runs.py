@@ -65,7 +65,7 @@ def train(model: PicCompressorModel, setting: Setting, objective: str, steps: in
 
 def f1(model: PicCompressorModel, setting: Setting, contexts: list[Any]) -> float:
     questions = [[question.text for question in passage.questions] for passage in setting.test]
-    answers = model.ask_many(questions, contexts, instruction=setting.instruction)
+    answers = model.ask_many(questions, contexts, instruction=setting.instruction, focus=False)
     return round(float(np.concatenate(answer_scores(setting.test, answers)["f1"]).mean()), 2)
 
 

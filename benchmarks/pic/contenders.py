@@ -47,7 +47,7 @@ class Clock:
 
 def pic(model: PicCompressorModel, texts: Sequence[str], ratio: float) -> Measurement:
     def ask() -> None:
-        model.ask_many([[QUESTION]] * len(texts), memories, max_new_tokens=1)
+        model.ask_many([[QUESTION]] * len(texts), memories, max_new_tokens=1, focus=False)
 
     with Peak(model.device) as peak:
         start, memories = now(), model.compress(list(texts), ratio)

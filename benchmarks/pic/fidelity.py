@@ -102,7 +102,7 @@ def exact_strings(model: PicCompressorModel, reads: Reads) -> dict[str, Any]:
         texts, documents = zip(*(strings.document(kind, rng) for _ in range(STRING_DOCUMENTS)), strict=True)
         for name, read in reads.items():
             contexts = read(list(texts))
-            answers = model.ask_many([[fact.question for fact in facts] for facts in documents], contexts)
+            answers = model.ask_many([[fact.question for fact in facts] for facts in documents], contexts, focus=False)
             for facts, context, given in zip(documents, contexts, answers, strict=True):
                 quotes = forced(model, context, [(ids(f"\n\n{fact.cue}"), ids(f" {fact.value}")) for fact in facts])
                 scores[name][f"{kind} quoted"].append([100.0 * bool(hits.all()) for _, hits in quotes])

@@ -56,7 +56,7 @@ class AnswerCache:
 
     def ask(self, questions: list[list[str]], contexts: Sequence[Context]) -> list[list[str]]:
         if any(isinstance(part, Memory) for own in contexts for part in (own if isinstance(own, list) else [own])):
-            return self.model.ask_many(questions, contexts, self.max_new_tokens)
+            return self.model.ask_many(questions, contexts, self.max_new_tokens, focus=False)
         keys = [[self._key(context, q) for q in asked] for asked, context in zip(questions, contexts, strict=True)]
         with closing(sqlite3.connect(self.path)) as database, database:
             database.execute("CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, answer TEXT)")

@@ -38,6 +38,8 @@ class PicCompressorConfig(PreTrainedConfig):
         correction_rank: the rank of the key and value corrections.
         prompt_length: the number of embeddings in the task prompt; 0 where none has been trained.
         lead_length: how many of them, at its end, follow the question and lead into the answer.
+        focus_heads: the decoder's heads, as [layer, head], by which `ask` finds what to read of a long memory.
+            Without them it reads everything. `training.find_focus_heads` sets them.
     """
 
     model_type = "pic_compressor"
@@ -61,6 +63,7 @@ class PicCompressorConfig(PreTrainedConfig):
     correction_rank: int = 16
     prompt_length: int = 0
     lead_length: int = 0
+    focus_heads: list[list[int]] | None = None
     format_version: int = CHECKPOINT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:

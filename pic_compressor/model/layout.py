@@ -103,17 +103,17 @@ class Layout:
     def _joined(self, content: Any, gap: str) -> list[Content]:
         """A content's items, with neighbouring texts as one."""
         joined: list[Content] = []
-        for is_text, run in groupby(self._items(content), key=lambda item: isinstance(item, str)):
+        for is_text, run in groupby(self.items(content), key=lambda item: isinstance(item, str)):
             items: list[Any] = list(run)
             joined += [gap.join(items)] if is_text else items
         return joined
 
-    def _items(self, content: Any) -> list[Content]:
+    def items(self, content: Any) -> list[Content]:
         """Content is a text, a memory, or a list of these or of `{"type": ...}` parts."""
         if isinstance(content, Mapping) and content.get("type") in ("text", "memory"):
-            return self._items(content[content["type"]])
+            return self.items(content[content["type"]])
         if isinstance(content, list | tuple):
-            return [item for part in content for item in self._items(part)]
+            return [item for part in content for item in self.items(part)]
         if isinstance(content, Memory | Tokens):
             return [content]
         return [] if content is None else [self.check_text(content)]

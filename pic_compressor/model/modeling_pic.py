@@ -25,6 +25,7 @@ from .card import TEMPLATE_NAME, current_record, describe
 from .checkpoint_folder import save_files
 from .configuration_pic import PicCompressorConfig
 from .decoder import exact_frequencies
+from .focus import Focus, focus_contexts, focus_rows, is_long
 from .generation import DECODER_OPTIONS, continue_rows, prepare_call
 from .hub import load, upload, write_checkpoint
 from .layout import INSTRUCTION, QUESTION_LEAD
@@ -245,6 +246,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         context: Context = None,
         max_new_tokens: int = 32,
         instruction: str | None = None,
+        focus: bool = True,
         **options: Any,
     ) -> str:
         """Answer a question, greedily unless `options` say otherwise.
@@ -252,6 +254,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         Args:
             context: a memory, a text (which is read uncompressed), a list that mixes both, or None.
             instruction: read in place of the checkpoint's task prompt, which asks for a short span of the text.
+            focus: of long memories, read only the parts that `self.focus` finds. False reads everything.
             options: for `generate`, such as `streamer`, `do_sample` and `temperature`.
 
         Example:
@@ -259,7 +262,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         """
         if isinstance(context, str) and not context.strip():
             raise ValueError("The text is empty. To ask without a context, pass None.")
-        return self.ask_many([[question]], [context], max_new_tokens, instruction, **options)[0][0]
+        return self.ask_many([[question]], [context], max_new_tokens, instruction, focus, **options)[0][0]
 
     def ask_many(
         self,
@@ -267,6 +270,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         contexts: Sequence[Context],
         max_new_tokens: int = 32,
         instruction: str | None = None,
+        focus: bool = True,
         **options: Any,
     ) -> list[list[str]]:
         """`ask` every one of `questions[i]` about `contexts[i]`, in batches, reading each context once.
@@ -276,9 +280,30 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         """
         if not all(asked and not isinstance(asked, str) for asked in questions):
             raise ValueError("Each context needs a list of at least one question.")
-        trees = [self.question_tree(asked, instruction) for asked in questions]
-        answers = iter(self.continue_trees(list(map(self.layout.context, contexts)), trees, max_new_tokens, **options))
+        rows: list[Sequence[Part]] = []
+        trees: list[Tree] = []
+        for asked, parts in zip(questions, map(self.layout.items, contexts), strict=True):
+            tree = self.question_tree(asked, instruction)
+            if focus and is_long(self.config.focus_heads, parts):
+                found = focus_contexts(self.reader, self.config.focus_heads, parts, asked)
+                rows += [self.layout.context(own.context) for own in found]
+                trees += [Tree(tree.stem, [branch]) for branch in tree.branches]
+            else:
+                rows.append(self.layout.context(parts))
+                trees.append(tree)
+        answers = iter(self.continue_trees(rows, trees, max_new_tokens, **options))
         return [[self.layout.text(next(answers)).strip() for _ in asked] for asked in questions]
+
+    def focus(self, question: str, context: Context) -> Focus:
+        """What `ask` reads: the `context` with its long memories cut down to what `question` needs, and their `spans`.
+
+        Memories of up to 512 tokens in all are kept whole, and so is any text.
+
+        Example:
+            >>> found = model.focus("Who signed it?", memory)
+            >>> [text[span.start : span.end] for span in found.spans], model.ask("Who signed it?", found.context)
+        """
+        return focus_contexts(self.reader, self.config.focus_heads, self.layout.items(context), [question])[0]
 
     def prepare_inputs(
         self, messages: Sequence[Any], add_generation_prompt: bool = True, **template_options: Any
@@ -359,12 +384,14 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         memory: Memories = None,
+        focus: bool | str = False,
         **options: Any,
     ) -> Any:
         """The stock `generate`, with its sampling, beams and streamers. It returns the prompt and the new tokens.
 
         Args:
             memory: as for the model itself.
+            focus: of long memories, read only the parts that each row's prompt needs, or that this question needs.
             options: those of transformers. To go on, pass an earlier output's `sequences` and its `cache`.
 
         Example:
@@ -372,6 +399,9 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
             >>> longer = model.generate(out.sequences, cache=out.cache)
         """
         input_ids, cache = options.pop("inputs", input_ids), options.pop("cache", None)
+        if focus and memory is not None:
+            inputs = options.get("inputs_embeds") if input_ids is None else input_ids
+            memory = focus_rows(self.reader, self.config.focus_heads, inputs, attention_mask, memory, focus)
         needs_decoder = cache is not None or any(options.get(name) is not None for name in DECODER_OPTIONS)
         if needs_decoder and memory is None and not isinstance(cache, MemoryCache):
             return self.decoder.generate(input_ids, attention_mask=attention_mask, cache=cache, **options)

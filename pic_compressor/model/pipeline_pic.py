@@ -10,7 +10,8 @@ TASK = "pic-question-answering"
 class PicQuestionAnsweringPipeline(Pipeline):
     """Call it with `question=` and `context=`, or with a dict of both, or a list or dataset of such dicts.
 
-    A text is compressed first, at `ratio` or into `slots`; a `Memory` is read as it is.
+    A text is compressed first, at `ratio` or into `slots`; a `Memory` is read as it is. Of a long one, only
+    the parts that the question needs are read, unless `focus=False`.
     """
 
     _load_tokenizer = _load_processor = _load_image_processor = _load_feature_extractor = False
@@ -25,7 +26,7 @@ class PicQuestionAnsweringPipeline(Pipeline):
         return super().__call__({"question": question, "context": context} if inputs is None else inputs, **options)
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        known = ("ratio", "slots", "max_new_tokens", "instruction")
+        known = ("ratio", "slots", "max_new_tokens", "instruction", "focus")
         return {}, {name: options[name] for name in known if name in options}, {}
 
     def preprocess(self, inputs: Any) -> dict[str, Any]:

@@ -63,16 +63,20 @@ def cache_for(reader: Reader, memory: Memories, cache: Any, lengths: list[int], 
     return cache
 
 
-def _to_insertions(memory: Any, rows: int, sink: list[int]) -> list[Insertions]:
-    """What each row reads beside its tokens. A bare memory comes first, after the sink."""
+def for_each_row(memory: Any, rows: int) -> Sequence[Any]:
     each = memory if isinstance(memory, list | tuple) else [memory] * rows
     if len(each) != rows:
         raise ValueError(
             f"There are {len(each)} memories for {rows} rows. A list gives one memory to each row; "
             "join memories with +."
         )
+    return each
+
+
+def _to_insertions(memory: Any, rows: int, sink: list[int]) -> list[Insertions]:
+    """What each row reads beside its tokens. A bare memory comes first, after the sink."""
     insertions: list[Insertions] = []
-    for given in each:
+    for given in for_each_row(memory, rows):
         if isinstance(given, Placement):
             insertions.append(given.memories)
         elif isinstance(given, Memory):

@@ -325,4 +325,5 @@ class MemoryStore:
             ('1987', 'ferry')
         """
         context, sources = self.retrieve(question, read, hits)
-        return Answer(self.model.ask(question, context, max_new_tokens, instruction) if sources else NO_MATCH, sources)
+        text = self.model.ask(question, context, max_new_tokens, instruction, focus=False) if sources else NO_MATCH
+        return Answer(text, sources)

@@ -9,6 +9,7 @@ from .examples import (
     qa_examples,
     sample_examples,
 )
+from .focus_heads import find_focus_heads
 from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
 from .replies import add_replies, question_examples
 from .salience import fit_salience
@@ -23,6 +24,7 @@ __all__ = [
     "dialogue_examples",
     "distillation_examples",
     "estimate",
+    "find_focus_heads",
     "fit_rarity",
     "fit_salience",
     "pretraining_examples",

@@ -44,7 +44,7 @@ ARGUMENTS = (  # those that change the weights
 )
 # A config's fields that say where things are, or that saving and training fill in.
 UNBINDING = ("_model", "_revision", "_hub_id", "_version", "_name_or_path", "_token_id")
-SAVED_FIELDS = ("architectures", "auto_map", "custom_pipelines", "dtype", "use_cache")
+SAVED_FIELDS = ("architectures", "auto_map", "custom_pipelines", "dtype", "focus_heads", "use_cache")
 
 
 def last_whole_checkpoint(folder: str | os.PathLike[str]) -> str | None:

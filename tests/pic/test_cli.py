@@ -53,11 +53,25 @@ def test_ask_prints_only_the_answer_from_any_kind_of_input(run, checkpoint):
     expected = (0, printable(model.ask("Who?", model.compress(TEXT))) + "\n")
     assert run("compress a.txt --model", checkpoint)[:2] == (0, "")
     assert run("compress - -o piped --model", checkpoint, stdin=TEXT.encode("utf-16"))[0] == 0
-    for name, stdin in [("a.txt", b""), ("a.txt.memory", b""), ("piped", b""), ("-", Path("piped").read_bytes())]:
+    for name, stdin in [("a.txt.memory", b""), ("piped", b""), ("-", Path("piped").read_bytes())]:
         assert run(f"ask {name} Who? --model", checkpoint, stdin=stdin)[:2] == expected
     assert run("compress piped a.txt -o piped --slots 3 --model", checkpoint)[0] == 0
     assert len(model.load_memory("piped")) == 6
-    assert run("ask a.txt Who? --uncompressed --model", checkpoint)[1] == printable(model.ask("Who?", TEXT)) + "\n"
+    assert run("ask a.txt Who? --ratio 4 --model", checkpoint)[:2] == expected
+    for flag in ("", "--uncompressed", "--method whole"):  # compressing a short text for one question saves nothing
+        assert run(f"ask a.txt Who? {flag} --model", checkpoint)[1] == printable(model.ask("Who?", TEXT)) + "\n"
+
+
+def test_ask_focuses_on_a_long_memory_and_names_the_spans(run, base):
+    (model := tiny.make_model(base, focus_heads=[[1, 0], [2, 3]])).save_pretrained("pic")
+    assert run("compress book.txt --model pic")[0] == 0
+    context = [TEXT, model.load_memory("book.txt.memory")]
+    spans = model.focus("Who?", context).spans
+    status, out, err = run("ask a.txt book.txt.memory Who? --model pic")
+    assert (status, out) == (0, printable(model.ask("Who?", context)) + "\n") and spans
+    assert re.findall("Source: (.*)", err) == [f"book.txt.memory, characters {s.start} to {s.end}" for s in spans]
+    assert "Source: book.txt," in run("ask book.txt Who? --ratio 2 --model pic")[2]
+    assert "window" in run("ask book.txt.memory Who? --method whole --model pic")[2]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +140,7 @@ def test_index_states_the_disk_reports_bad_files_and_serves_ask_and_chat(run, ch
     assert status == 0 and "b.bin is not text" in err and "2 added" in err
     assert err.index("memories will take") < err.index("holds 2 documents")
     assert "2 unchanged" in run("index notes --model", checkpoint)[2]
-    stored, loose = (run(f"ask {folder} zebra? --model", checkpoint) for folder in ("pic-store", "notes"))
+    stored, loose = (run(f"ask {own} --model", checkpoint) for own in ("pic-store zebra? --read text", "notes zebra?"))
     assert stored[:2] == loose[:2] and "z.md, characters 0 to 10" in stored[2]
     assert run("chat pic-store --model", checkpoint, stdin=b"zebra?\n")[0] == 0
     assert run("index notes/z.md --remove --model", checkpoint)[0] == 0
@@ -170,6 +184,7 @@ def test_train_from_text_announces_evaluates_and_writes_a_card(run, base):
     assert status == 0
     assert all(fact in err for fact in ("minutes", "GB of memory", "a stored token takes 108 bytes", "vLLM"))
     assert out[out.index("`kv` at 4x") :].strip() in Path("runs/pic/README.md").read_text()
+    assert AutoModel.from_pretrained("runs/pic").config.focus_heads
     assert run("evaluate --model runs/pic --data qa.jsonl --json r.json --cache c --add_to_card Mine")[0] == 0
     result = json.loads(Path("r.json").read_text())
     assert result["questions"] == 24 and len(result["conditions"]) == 5
