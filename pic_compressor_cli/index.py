@@ -109,11 +109,11 @@ def remove(store: MemoryStore, names: list[str]) -> None:
     say(f"Documents removed: {len(doomed):,}.")
 
 
-def parse_size(text: str) -> float:
+def parse_size(text: str, flag: str = "--budget") -> float:
     if text.lower() == "none":
         return math.inf
     if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())):
-        raise ValueError(f"--budget takes a size such as 500MB or 1.5GB, or none; not {text!r}.")
+        raise ValueError(f"{flag} takes a size such as 500MB or 1.5GB, or none; not {text!r}.")
     return float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
 
 

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[2]
 LEVELS = [  # each may import its own level and those after it
     {"server"},
     {"integrations"},
+    {"engine"},
     {"tasks"},
     {"training", "evaluation", "results"},
     {"store", "similarity"},

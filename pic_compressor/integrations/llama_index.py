@@ -1,0 +1,148 @@
+"""An LLM and a retriever for LlamaIndex. They need the `llama-index` extra."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from llama_index.core.base.llms.generic_utils import (
+    astream_chat_to_completion_decorator,
+    chat_to_completion_decorator,
+    stream_chat_to_completion_decorator,
+)
+from llama_index.core.llms import LLM, ChatMessage, ChatResponse, LLMMetadata, TextBlock
+from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
+from llama_index.core.retrievers import BaseRetriever
+from llama_index.core.schema import NodeRelationship, NodeWithScore, QueryBundle, RelatedNodeInfo, TextNode
+from pydantic import Field, PrivateAttr
+
+from ..model.modeling_pic import PicCompressorModel
+from ..store import MemoryStore
+from .assistant import DEFAULT_CHECKPOINT, Assistant
+
+OPTIONS = ("ratio", "max_tokens", "temperature", "top_p", "seed")
+
+
+class PicLLM(LLM):
+    """An LLM that reads long content, and passages from a `PicRetriever`, as cached memories.
+
+    Args:
+        model: a `PicCompressorModel`, or a checkpoint's folder or Hub id.
+        ratio: tokens for each slot; 1 reads everything as text.
+        max_tokens, temperature, top_p, seed: as OpenAI's. Replies are greedy by default.
+
+    Example:
+        >>> RetrieverQueryEngine.from_args(PicRetriever(store), llm=PicLLM(model)).query("Where is the mill?")
+    """
+
+    ratio: float | None = None
+    max_tokens: int = 256
+    temperature: float = Field(0.0, ge=0)
+    top_p: float | None = None
+    seed: int | None = None
+    _assistant: Assistant = PrivateAttr()
+
+    def __init__(self, model: PicCompressorModel | str = DEFAULT_CHECKPOINT, **options: Any) -> None:
+        if unknown := options.keys() - type(self).model_fields.keys():
+            raise TypeError(f"PicLLM has no option {min(unknown)}.")
+        super().__init__(**options)
+        self._assistant = Assistant.of(model)
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "PicLLM"
+
+    @property
+    def metadata(self) -> LLMMetadata:
+        window, name = self._assistant.model.window, self._assistant.name
+        return LLMMetadata(context_window=window, num_output=self.max_tokens, is_chat_model=True, model_name=name)
+
+    def _responses(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Iterator[ChatResponse]:
+        options, text = {name: getattr(self, name) for name in OPTIONS} | kwargs, ""
+        for update, job in self._assistant.reply(list(map(_turn, messages)), **options):
+            text += update.text
+            usage = {"prompt_tokens": job.prompt.num_tokens, "completion_tokens": job.new_tokens}
+            usage["cached_tokens"] = job.cached_tokens
+            yield ChatResponse(message=ChatMessage(text, role="assistant"), delta=update.text, additional_kwargs=usage)
+
+    def _response(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        return deque(self._responses(messages, **kwargs), maxlen=1)[0].model_copy(update={"delta": None})
+
+    async def _async_responses(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Any:
+        async def waited(responses: Iterator[ChatResponse]) -> Any:
+            while response := await asyncio.to_thread(next, responses, None):
+                yield response
+
+        return waited(self._responses(messages, **kwargs))
+
+    @llm_chat_callback()
+    def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        return self._response(messages, **kwargs)
+
+    @llm_chat_callback()
+    def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Any:
+        return self._responses(messages, **kwargs)
+
+    @llm_chat_callback()
+    async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        return await asyncio.to_thread(self._response, messages, **kwargs)
+
+    @llm_chat_callback()
+    async def astream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Any:
+        return await self._async_responses(messages, **kwargs)
+
+    @llm_completion_callback()
+    def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> Any:
+        return chat_to_completion_decorator(self._response)(prompt, **kwargs)
+
+    @llm_completion_callback()
+    def stream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> Any:
+        return stream_chat_to_completion_decorator(self.stream_chat)(prompt, **kwargs)
+
+    @llm_completion_callback()
+    async def acomplete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> Any:
+        return await asyncio.to_thread(chat_to_completion_decorator(self._response), prompt, **kwargs)
+
+    @llm_completion_callback()
+    async def astream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> Any:
+        return await astream_chat_to_completion_decorator(self._async_responses)(prompt, **kwargs)
+
+
+def _turn(message: ChatMessage) -> dict[str, Any]:
+    if other := [block.block_type for block in message.blocks if not isinstance(block, TextBlock)]:
+        raise ValueError(f"PIC reads text, and a message holds {other[0]}.")
+    role = "system" if message.role.value == "developer" else message.role.value
+    return {"role": role, "content": [block.text for block in message.blocks if isinstance(block, TextBlock)]}
+
+
+class PicRetriever(BaseRetriever):
+    """Passages from a `MemoryStore`. A `PicLLM` over the store's model reads their stored memories.
+
+    Args:
+        store: what to search.
+        similarity_top_k: the most passages to return.
+
+    Example:
+        >>> PicRetriever(store).retrieve("Where is the mill?")[0].node.ref_doc_id
+        'mill'
+    """
+
+    def __init__(self, store: MemoryStore, similarity_top_k: int = 3, **options: Any) -> None:
+        super().__init__(**options)
+        self.store, self.similarity_top_k, self._assistant = store, similarity_top_k, Assistant.of(store.model)
+
+    def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        nodes = []
+        for source in self._assistant.search(self.store, query_bundle.query_str, self.similarity_top_k):
+            node = TextNode(
+                id_=f"{source.document_id}:{source.start}",
+                text=source.text,
+                start_char_idx=source.start,
+                end_char_idx=source.end,
+                relationships={NodeRelationship.SOURCE: RelatedNodeInfo(node_id=source.document_id)},
+            )
+            nodes.append(NodeWithScore(node=node, score=source.score))
+        return nodes
+
+    async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        return await asyncio.to_thread(self._retrieve, query_bundle)

@@ -1,0 +1,7 @@
+"""An OpenAI-compatible server, which needs the `serve` extra."""
+
+from .app import create_app
+from .running import serve
+from .settings import Settings
+
+__all__ = ["Settings", "create_app", "serve"]
