@@ -20,18 +20,26 @@ parser.add_argument("file")
 parser.add_argument("question")
 parser.add_argument("--server", default="http://localhost:8000")
 parser.add_argument("--model", default=pic_compressor.EMBEDDINGS_CHECKPOINT)
+parser.add_argument("--chat", action="store_true", help="use the chat endpoint, without the task prompt")
 options = parser.parse_args()
 
 model = AutoModel.from_pretrained(options.model)
-tensor = pic_compressor.prompt_embeds(model, options.question, model.compress(read_document(options.file)))
+memory = model.compress(read_document(options.file))
 
-torch.save(tensor, wire := io.BytesIO())  # the form in which the server takes a tensor
-body = {
-    "model": model.decoder_name,
-    "prompt_embeds": base64.b64encode(wire.getvalue()).decode(),
-    "max_tokens": 32,
-    "temperature": 0,
-}
-request = Request(f"{options.server}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
+
+def encoded(tensor: torch.Tensor) -> str:
+    torch.save(tensor.to("cpu", copy=True), wire := io.BytesIO())  # the form in which the server takes a tensor
+    return base64.b64encode(wire.getvalue()).decode()
+
+
+# What a request leaves out, vLLM takes from the decoder's generation config, a repetition penalty included.
+body = {"model": model.decoder_name, "max_tokens": 32, "temperature": 0, "repetition_penalty": 1.0}
+if options.chat:  # the server applies the template, so the part holds the memory alone
+    parts = [{"type": "prompt_embeds", "data": encoded(memory.embeddings)}, {"type": "text", "text": options.question}]
+    path, body["messages"] = "chat/completions", [{"role": "user", "content": parts}]
+else:
+    path, body["prompt_embeds"] = "completions", encoded(pic_compressor.prompt_embeds(model, options.question, memory))
+request = Request(f"{options.server}/v1/{path}", json.dumps(body).encode(), {"Content-Type": "application/json"})
 with urlopen(request) as response:
-    print(json.load(response)["choices"][0]["text"].strip())
+    (choice,) = json.load(response)["choices"]
+print((choice["message"]["content"] if options.chat else choice["text"]).strip())

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..model.cache import MemoryCache, Text
 from ..model.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
+from ..model.reader import Insertions
 from .contents import ContentCache, Piece
 from .prompts import Prompt
 from .replies import Sampling, Update
@@ -56,20 +57,26 @@ class Job:
             parts.append(part)
             if is_new:
                 yield
-        given: Text = []
-        insertions = []
-        if model.config.carrier == "embeddings":  # these slots go through the layers, so they are sliced as tokens are
-            embedded = [part.embeddings if isinstance(part, Memory) else model.embed(part) for part in parts]
-            given = torch.cat([own.to(model.dtype) for own in embedded])
-        else:
-            for part in parts:
-                if isinstance(part, Memory):
-                    insertions.append((len(given), part))
-                else:
-                    given += part
+        model.reader.check([parts], [1])  # the decoder may have changed since a memory was cached
+        given, insertions = _lay_out(model, parts)
         cache = model.reader.open([insertions])
         *earlier, last = (given[at : at + SLICE_TOKENS] for at in range(0, len(given), SLICE_TOKENS))
         for tokens in earlier:
             model.reader.read(cache, [tokens], keep=0)
             yield
         return cache, model.reader.read(cache, [last], keep=1)
+
+
+def _lay_out(model: PicCompressorModel, parts: list[list[int] | Memory]) -> tuple[Text, Insertions]:
+    """What goes through the layers, and so can be sliced; and the kv memories that stand amid it."""
+    if model.config.carrier == "embeddings":
+        embedded = [part.embeddings if isinstance(part, Memory) else model.embed(part) for part in parts]
+        return torch.cat([own.to(model.dtype) for own in embedded]), []
+    ids: list[int] = []
+    insertions = []
+    for part in parts:
+        if isinstance(part, Memory):
+            insertions.append((len(ids), part))
+        else:
+            ids += part
+    return ids, insertions

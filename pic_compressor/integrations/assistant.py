@@ -1,9 +1,9 @@
-"""What the frameworks' models and retrievers share: one engine and one cache of memories for each PIC model."""
+"""What the frameworks' models and retrievers share: one cache of memories for each PIC model."""
 
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..engine.contents import ContentCache
 from ..engine.jobs import Job
@@ -16,21 +16,17 @@ from ..store.memory_store import MemoryStore, Source
 
 DEFAULT_CHECKPOINT = str(Path(__file__).parents[1] / "checkpoints" / "smollm2-135m-kv")
 
-_assistants: "weakref.WeakValueDictionary[int, Assistant]" = weakref.WeakValueDictionary()
+# A retriever and a language model over the same PIC model meet here, which is how a passage finds its memory.
+_caches: WeakKeyDictionary[PicCompressorModel, ContentCache] = WeakKeyDictionary()
 
 
 class Assistant:
-    """A retriever and a language model over the same PIC model meet here, which is how a passage finds its memory."""
+    """Searches and replies with a model, or with a checkpoint, which is loaded now."""
 
-    def __init__(self, model: PicCompressorModel) -> None:
-        self.model, self.name = model, Path(model.decoder_name).name
-        self.prompter, self.engine, self.cache = Prompter(model), Engine(model), ContentCache()
-
-    @classmethod
-    def of(cls, model: PicCompressorModel | str) -> "Assistant":
-        """The assistant of a model, or of a checkpoint, which is loaded now."""
-        loaded = PicCompressorModel.from_pretrained(model) if isinstance(model, str) else model
-        return _assistants.get(id(loaded)) or _assistants.setdefault(id(loaded), cls(loaded))
+    def __init__(self, model: PicCompressorModel | str) -> None:
+        self.model = PicCompressorModel.from_pretrained(model) if isinstance(model, str) else model
+        self.name, self.cache = Path(self.model.decoder_name).name, _caches.setdefault(self.model, ContentCache())
+        self.prompter, self.engine = Prompter(self.model), Engine(self.model)
 
     def search(self, store: MemoryStore, question: str, count: int) -> list[Source]:
         """The best passages. A prompt that quotes one of them will read its stored memory."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.callbacks import CallbackManagerForLLMRun, CallbackManagerForRetrieverRun
 from langchain_core.documents import Document
-from langchain_core.language_models import BaseChatModel, generate_from_stream
+from langchain_core.language_models.chat_models import BaseChatModel, generate_from_stream
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, convert_to_openai_messages
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.retrievers import BaseRetriever
@@ -33,18 +33,19 @@ class ChatPic(BaseChatModel):
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
-    model: Any = Field(DEFAULT_CHECKPOINT, exclude=True, repr=False)
+    model: Any = Field(default=DEFAULT_CHECKPOINT, exclude=True, repr=False)
     ratio: float | None = None
     max_tokens: int | None = 256
-    temperature: float = Field(0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
     top_p: float | None = None
     seed: int | None = None
     stop: list[str] | None = None
+    streaming: bool = False  # LangChain then gives each token to callbacks, in `invoke` too
     _assistant: Assistant = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
-        self._assistant = Assistant.of(self.model)
+        self._assistant = Assistant(self.model)
 
     @property
     def model_name(self) -> str:
@@ -84,7 +85,7 @@ class ChatPic(BaseChatModel):
         for update, job in self._assistant.reply(list(map(_turn, messages)), stop=stop or self.stop or (), **options):
             ending = _ending(job, update.finish_reason, self.model_name) if update.finish_reason else {}
             if update.text or ending:
-                yield ChatGenerationChunk(message=AIMessageChunk(update.text, **ending))
+                yield ChatGenerationChunk(message=AIMessageChunk(content=update.text, **ending))
 
 
 def _ending(job: Job, reason: str, name: str) -> dict[str, Any]:
@@ -126,7 +127,7 @@ class PicRetriever(BaseRetriever):
     _assistant: Assistant = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
-        self._assistant = Assistant.of(self.store.model)
+        self._assistant = Assistant(self.store.model)
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: CallbackManagerForRetrieverRun | None = None, k: int | None = None

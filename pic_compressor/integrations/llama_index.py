@@ -37,7 +37,7 @@ class PicLLM(LLM):
 
     ratio: float | None = None
     max_tokens: int = 256
-    temperature: float = Field(0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
     top_p: float | None = None
     seed: int | None = None
     _assistant: Assistant = PrivateAttr()
@@ -46,7 +46,7 @@ class PicLLM(LLM):
         if unknown := options.keys() - type(self).model_fields.keys():
             raise TypeError(f"PicLLM has no option {min(unknown)}.")
         super().__init__(**options)
-        self._assistant = Assistant.of(model)
+        self._assistant = Assistant(model)
 
     @classmethod
     def class_name(cls) -> str:
@@ -129,7 +129,7 @@ class PicRetriever(BaseRetriever):
 
     def __init__(self, store: MemoryStore, similarity_top_k: int = 3, **options: Any) -> None:
         super().__init__(**options)
-        self.store, self.similarity_top_k, self._assistant = store, similarity_top_k, Assistant.of(store.model)
+        self.store, self.similarity_top_k, self._assistant = store, similarity_top_k, Assistant(store.model)
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         nodes = []

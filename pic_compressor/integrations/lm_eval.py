@@ -56,7 +56,7 @@ class PicLM(LM):
         if isinstance(pretrained, str):
             usable = None if str(device).startswith("cuda") and not torch.cuda.is_available() else device
             pretrained = PicCompressorModel.from_pretrained(pretrained, dtype=dtype, device_map=usable)
-        self.model, self.ratio, self.ask, self.assistant = pretrained, ratio, ask, Assistant.of(pretrained)
+        self.model, self.ratio, self.ask, self.assistant = pretrained, ratio, ask, Assistant(pretrained)
         self._compress = lru_cache(maxsize=8)(partial(pretrained.compress, ratio=ratio))  # questions share passages
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:

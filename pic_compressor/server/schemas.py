@@ -116,7 +116,7 @@ class Request(Strict):
     def sampling(self, **own: Any) -> Sampling:
         """Greedy, unless there is a temperature or another option that makes sense only with one."""
         samples = self.n > 1 or any(value is not None for value in (self.top_p, self.top_k, self.min_p))
-        given = {option.name: getattr(self, option.name, None) for option in fields(Sampling)}
+        given: dict[str, Any] = {option.name: getattr(self, option.name, None) for option in fields(Sampling)}
         given["temperature"] = float(samples) if self.temperature is None else self.temperature
         return Sampling(**given | own)
 

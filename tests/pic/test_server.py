@@ -15,6 +15,7 @@ import openai
 import pytest
 import torch
 
+from benchmarks.pic.serving_soak import soak
 from pic_compressor import MemoryStore
 from pic_compressor.server import Settings
 from pic_compressor_cli.__main__ import main
@@ -195,7 +196,7 @@ def test_a_full_queue_refuses_at_once_and_a_client_that_hangs_up_frees_its_place
 
 def test_files_ground_replies_and_name_their_sources(pic):
     with served(pic) as own:
-        files, text = own.client.files, "Le café du moulin opened in 1874."
+        files, text = own.client.files, "Le café du moulin."
         assert not hasattr(own.chat("moulin?"), "sources")
         file = files.create(file=("../../notes.txt", text.encode("utf-16")), purpose="user_data")
         long = files.create(file=("a.txt", A.encode()), purpose="assistants")
@@ -281,3 +282,10 @@ def test_the_command_drains_on_sigterm_and_logs_no_text(checkpoint):
             assert process.wait(30) == 0 and process.stdout.read() == ""
         finally:
             process.kill()
+
+
+def test_mixed_requests_get_their_own_replies_and_no_500(pic):
+    with served(pic, cache_bytes=200_000) as own:
+        result = soak(own.http, 150, distinct=12)
+        wait_until(lambda: not (own.state.engine.running or own.state.engine.starting))
+    assert (result["wrong"], result["server_errors"], len(result["kinds"])) == (0, 0, 7)

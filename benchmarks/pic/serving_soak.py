@@ -1,0 +1,97 @@
+"""Sends `pic-compressor serve` mixed requests, some malformed or dropped, and watches its replies and its memory."""
+
+import json
+import random
+import re
+import socket
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+import httpx
+from tqdm.auto import tqdm
+
+from pic_compressor import PicCompressorModel
+
+from . import harness
+from .serving_clients import CHAT, chat_body, ours, started, stream
+
+CLIENTS, DISTINCT, ROUNDS = 8, 60, 10
+WORDS = "the a of and in river bridge 1874 harbour opened north mill copper was by lantern".split()  # noqa: SIM905
+KINDS = {"whole": 5, "streamed": 5, "new text": 3, "malformed": 3, "dropped": 2, "half sent": 1, "file": 1}
+WRONG_VALUES: list[Any] = [None, -1, 1e99, "", "x", [], [[]], {}, {"a": 1}, True, 10**30, ["\ud800"]]
+FIELDS = ["messages", "max_tokens", "n", "stop", "ratio", "seed", "logit_bias", "top_p", "top_k", "logprobs", "other"]
+
+
+def text(rng: random.Random, words: int) -> str:
+    return " ".join(rng.choices(WORDS, k=words))
+
+
+def whole(client: httpx.Client, body: dict[str, Any]) -> str:
+    return client.post(CHAT, json=body).raise_for_status().json()["choices"][0]["message"]["content"]
+
+
+def send(client: httpx.Client, known: list[tuple[dict[str, Any], str]], seed: int) -> tuple[str, bool]:
+    """One request's kind, and whether it got what it should: for a known one, the reply that it got when alone."""
+    rng = random.Random(seed)
+    (kind,), (body, reply) = rng.choices(list(KINDS), list(KINDS.values())), rng.choice(known)
+    if kind == "whole":
+        return kind, whole(client, body) == reply
+    if kind == "streamed":
+        return kind, "".join(stream(client, body)) == reply
+    if kind == "new text":
+        return kind, client.post(CHAT, json=chat_body([text(rng, 200), "Who?"], 4, n=rng.randint(1, 3))).is_success
+    if kind == "malformed":
+        sent = json.dumps(body | {rng.choice(FIELDS): rng.choice(WRONG_VALUES)})
+        return kind, client.post(CHAT, content=sent[: rng.choice([None, None, 50])]).status_code in (200, 400)
+    if kind == "file":
+        file = client.post("/v1/files", files={"file": ("a.txt", text(rng, 100))}).raise_for_status().json()
+        return kind, client.delete(f"/v1/files/{file['id']}").is_success
+    if kind == "dropped":
+        with closing(stream(client, body | {"max_tokens": 100})) as pieces:  # type: ignore[type-var]
+            return kind, reply.startswith(next(pieces, "")[:1])
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{{".encode())
+    return kind, client.get("/health").is_success
+
+
+def gauge(client: httpx.Client, name: str) -> float:
+    return sum(map(float, re.findall(rf"(?m)^{name} (\S+)", client.get("/metrics").text)))
+
+
+def soak(client: httpx.Client, count: int, distinct: int = DISTINCT) -> dict[str, Any]:
+    rng, known = random.Random(0), []
+    documents = [text(rng, 160) for _ in range(12)]
+    for seed in range(distinct):
+        parts = [*rng.sample(documents, rng.randrange(3)), text(rng, rng.randint(1, 12))]
+        options: list[Any] = [{}, {}, {"ratio": 8}, {"stop": "e"}, {"temperature": 1, "seed": seed}]
+        body = chat_body(parts, rng.randint(1, 12), grounded=False, **rng.choice(options))
+        known.append((body, whole(client, body)))
+    outcomes: list[tuple[str, bool]] = []
+    resident = []
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        for turn in tqdm(range(ROUNDS)):
+            outcomes += clients.map(lambda seed: send(client, known, seed), range(turn, count, ROUNDS))
+            resident.append(round(gauge(client, "process_resident_memory_bytes") / 1e6, 1))
+    return {
+        "kinds": Counter(kind for kind, _ in outcomes),
+        "wrong": sum(not is_right for _, is_right in outcomes),
+        "server_errors": int(gauge(client, r'pic_requests_total\{status="5.."\}')),
+        "resident_mb": resident,
+    }
+
+
+def main() -> None:
+    parser = harness.options(__doc__, "serving", data="unused")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--cache_size", default="100MB", help="small enough to be full after the first round")
+    options = parser.parse_args()
+    parameters = PicCompressorModel.from_pretrained(options.model).decoder.num_parameters()
+    with started(ours(options.model, "--cache_size", options.cache_size)) as client:
+        result = soak(client, options.requests) | {"decoder_parameters": parameters, "cache_size": options.cache_size}
+    harness.keep(options.json, "soak", "mixed", result)
+
+
+if __name__ == "__main__":
+    main()
