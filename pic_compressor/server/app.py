@@ -18,12 +18,13 @@ from ..engine.jobs import Job
 from ..engine.prompts import Prompter
 from ..engine.scheduler import Engine
 from ..model.modeling_pic import PicCompressorModel
-from . import schemas
 from .errors import Refusal
 from .exchange import ChatExchange, Exchange
 from .guard import Guard
 from .library import Library, store_folders
 from .metrics import Metrics
+from .schemas import ChatRequest, CompletionRequest
+from .schemas import Request as Asked
 from .settings import Settings
 from .tenants import Sources, Tenant, refusing
 
@@ -95,18 +96,18 @@ async def one_model(request: Request, name: str) -> dict[str, Any]:
 
 @router.post("/v1/chat/completions")
 async def chat(request: Request) -> Response:
-    return await _reply(request, schemas.ChatRequest, _tenant(request).chat, ChatExchange)
+    return await _reply(request, ChatRequest, _tenant(request).chat, ChatExchange)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    return await _reply(request, schemas.CompletionRequest, _tenant(request).completion, Exchange)
+    return await _reply(request, CompletionRequest, _tenant(request).completion, Exchange)
 
 
-async def _reply(request: Request, schema: type[schemas.Request], lay_out: Callable, kind: type[Exchange]) -> Response:
+async def _reply(request: Request, schema: type[Asked], lay_out: Callable, kind: type[Exchange]) -> Response:
     state, arrived, body = request.app.state, time.monotonic(), await request.body()
 
-    def prepare() -> tuple[schemas.Request, list[Job], Sources]:
+    def prepare() -> tuple[Asked, list[Job], Sources]:
         asked = schema.parse(body)
         sampling = asked.sampling()
         prompts, sources = lay_out(asked)
