@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 START_SECONDS = 180
+FRESH = httpx.Limits(max_keepalive_connections=0)  # llama-server closes a connection after a stream, unannounced
 CHAT = "/v1/chat/completions"
 
 
@@ -27,7 +28,7 @@ def started(command: Sequence[str]) -> Iterator[httpx.Client]:
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, limits=FRESH, trust_env=False) as client,
     ):
         try:
             deadline = time.monotonic() + START_SECONDS
