@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
+import psutil
 
 START_SECONDS = 180
 FRESH = httpx.Limits(max_keepalive_connections=0)  # llama-server closes a connection after a stream, unannounced
@@ -39,7 +40,9 @@ def started(command: Sequence[str]) -> Iterator[httpx.Client]:
                 time.sleep(0.2)
             yield client
         finally:
-            process.kill()
+            with suppress(psutil.NoSuchProcess):  # transformers runs its model in a further process
+                for own in (*psutil.Process(process.pid).children(recursive=True), process):
+                    own.kill()
 
 
 def _is_up(client: httpx.Client) -> bool:

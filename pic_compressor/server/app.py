@@ -46,10 +46,8 @@ def create_app(model: PicCompressorModel, settings: Settings | None = None) -> F
     settings = settings or Settings()
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     state, folders, prompter = app.state, store_folders(settings.store, settings.api_keys), Prompter(model)
-    state.tenants = [
-        Tenant(prompter, settings, ContentCache(settings.cache_bytes / len(folders)), Library(folder, model))
-        for folder in folders
-    ]
+    share = settings.cache_bytes / len(folders)
+    state.tenants = [Tenant(prompter, settings, ContentCache(share), Library(own, model, share)) for own in folders]
     state.engine = Engine(model, settings.max_batch)
     state.metrics = Metrics(state.engine, [tenant.cache for tenant in state.tenants])
     name = Path(model.decoder_name).name

@@ -44,8 +44,9 @@ def name_of(document_id: str) -> dict[str, str]:
 
 
 class Library:
-    def __init__(self, folder: Path | None, model: PicCompressorModel) -> None:
-        self.store = MemoryStore(folder, model, compress=False)  # a segment is compressed when it is first retrieved
+    def __init__(self, folder: Path | None, model: PicCompressorModel, budget: float) -> None:
+        """A segment is compressed when it is first retrieved. `budget` bounds a store that has no folder."""
+        self.store = MemoryStore(folder, model, budget=None if folder else budget, compress=False)
 
     def add(self, stream: BinaryIO, filename: str, purpose: str) -> dict[str, Any]:
         name = shown(PurePosixPath(filename.replace("\\", "/")).name)[-255:] or "upload"
@@ -75,6 +76,8 @@ class Library:
             self.store.remove(self._find(file_id)[0])
         except KeyError:
             raise _unknown() from None
+        except OSError:
+            raise Refusal(503, "The store is busy or full, so the file's text may still be on its disk.") from None
 
     def _find(self, file_id: str) -> tuple[str, str | None]:
         for document_id, stamp in self.store.stamps().items():
