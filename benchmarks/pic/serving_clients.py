@@ -41,8 +41,9 @@ def started(command: Sequence[str]) -> Iterator[httpx.Client]:
             yield client
         finally:
             with suppress(psutil.NoSuchProcess):  # transformers runs its model in a further process
-                for own in (*psutil.Process(process.pid).children(recursive=True), process):
+                for own in psutil.Process(process.pid).children(recursive=True):
                     own.kill()
+            process.kill()
 
 
 def _is_up(client: httpx.Client) -> bool:
