@@ -7,20 +7,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 import pic_compressor
-from pic_compressor import Memory, PicCompressorModel
+from pic_compressor import Memory, PicCompressorConfig, PicCompressorModel
 from pic_compressor.files import load_stream, noted_text, shown
 from pic_compressor.model.saving import draft_folder
 
+from .makers import made_with
 from .options import ModelOptions
 
 SHIPPED = {"kv": pic_compressor.DEFAULT_CHECKPOINT, "embeddings": pic_compressor.EMBEDDINGS_CHECKPOINT}
 HEADER_BYTES = 10
 
 
+def checkpoint_path(name: str) -> str:
+    return SHIPPED.get(name, name)
+
+
 def load_checkpoint(name: str, **options: Any) -> PicCompressorModel:
-    return PicCompressorModel.from_pretrained(SHIPPED.get(name, name), **options)
+    """A checkpoint, or a calibrated compressor over a plain decoder."""
+    path = checkpoint_path(name)
+    is_decoder = PreTrainedConfig.get_config_dict(path)[0].get("model_type") not in (
+        None,
+        PicCompressorConfig.model_type,
+    )
+    return (PicCompressorModel.from_decoder if is_decoder else PicCompressorModel.from_pretrained)(path, **options)
 
 
 def load_model(options: ModelOptions) -> PicCompressorModel:
@@ -28,7 +40,9 @@ def load_model(options: ModelOptions) -> PicCompressorModel:
         device = torch.empty(0, device=options.device or torch.accelerator.current_accelerator(True) or "cpu").device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The device {options.device} cannot be used: {error}") from error
-    return load_checkpoint(options.model, dtype=options.dtype, device_map=device)
+    return load_checkpoint(
+        made_with(options) if options.model == "auto" else options.model, dtype=options.dtype, device_map=device
+    )
 
 
 def is_safetensors(header: bytes) -> bool:

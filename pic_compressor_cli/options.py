@@ -13,7 +13,11 @@ def option(help: str, default: Any = None, **settings: Any) -> Any:
 
 @dataclass(kw_only=True)
 class ModelOptions:
-    model: str = option("a checkpoint's folder or Hub id; kv and embeddings name the shipped ones", "kv")
+    model: str = option(
+        "the folder or Hub id of a checkpoint, or of any decoder, which is then calibrated once; kv and embeddings "
+        "name the shipped ones; auto takes what the given store or memory was made with, or else kv",
+        "auto",
+    )
     dtype: str | None = option("of the frozen model (default: float32 on a CPU, else its own)", choices=DTYPES)
     device: str | None = option("such as cpu or cuda:0 (default: an accelerator, if there is one)")
     ratio: float | None = option("tokens for each slot (default: the checkpoint's, 4)")
@@ -186,6 +190,9 @@ class TrainOptions(DataOptions):
     decoder: str | None = option("another model to read the memory (embeddings only)")
     decoder_hub_id: str | None = option("the Hub id that an upload names, where the decoder is a folder")
     dtype: str | None = option("of the frozen model (default: float32 on a CPU, else its own)", choices=DTYPES)
+    calibrate: bool = option(
+        "start a new selected compressor from a calibration on the data, as from_decoder does", True
+    )
     init_from: str | None = option("go on training this checkpoint; kv and embeddings name the shipped ones")
     carrier: str | None = option("what a slot is (default: kv)", choices=("kv", "embeddings"))
     mask: str | None = option("PIC's mask or PCC's (default: block)", choices=("block", "global"))

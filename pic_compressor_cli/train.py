@@ -11,6 +11,7 @@ from transformers import HfArgumentParser, TrainingArguments, set_seed
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
 from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
+from pic_compressor.model.calibration import CALIBRATED_SETTINGS, calibrate
 from pic_compressor.model.card import round_weights
 from pic_compressor.model.checkpoint_folder import is_checkpoint
 from pic_compressor.model.hub import check_destination, public_config, save_card
@@ -26,7 +27,7 @@ from pic_compressor.training.resuming import (
 
 from . import sources, terminal
 from .extras import Extras, count_sources
-from .inputs import load_checkpoint
+from .inputs import checkpoint_path, load_checkpoint
 from .options import TrainOptions
 
 TRAINER_DEFAULTS = {
@@ -62,6 +63,7 @@ SEGMENTS_PER_QUESTION = 1 / 6
 ORIGIN_OPTIONS = (  # with the data, they decide the examples and the weights that training starts from
     "objective",
     "init_from",
+    "calibrate",
     "ratios",
     "group_sizes",
     "prompt_steps",
@@ -105,6 +107,8 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
             f"There is too little text to hold some out. Give at least {needed:,} tokens, or --eval_size 0."
         )
     if not checkpoint and not options.init_from:
+        if is_calibrated(options):
+            calibrate(model, texts)
         training.fit_rarity(model, texts + wider_text)
         if model.config.salience == "learned":
             training.fit_salience(model, data, args.seed)
@@ -181,6 +185,11 @@ def resume_point(options: TrainOptions, args: TrainingArguments) -> str | None:
     return last
 
 
+def is_calibrated(options: TrainOptions) -> bool:
+    selects = options.carrier in (None, "kv") and options.form in (None, "selected")
+    return options.calibrate and selects and options.objective != "prompt"
+
+
 def build_model(options: TrainOptions, args: TrainingArguments, checkpoint: str | None) -> PicCompressorModel:
     settings = {key: value for name, key in CONFIG_FIELDS.items() if (value := getattr(options, name)) is not None}
     placement = {"dtype": options.dtype, "device_map": args.device}
@@ -190,6 +199,12 @@ def build_model(options: TrainOptions, args: TrainingArguments, checkpoint: str 
             if getattr(model.config, key) not in (value, os.path.abspath(str(value))) and key != "base_revision":
                 raise ValueError(f"{start} has {key} {getattr(model.config, key)}, which cannot become {value}.")
     else:
+        if is_calibrated(options):
+            settings = {**CALIBRATED_SETTINGS, **settings}
+        if options.prompt_from:  # a task prompt was trained after its own sink
+            settings["system_prompt"] = PicCompressorConfig.from_pretrained(
+                checkpoint_path(options.prompt_from)
+            ).system_prompt
         model = PicCompressorModel(PicCompressorConfig(**settings), **placement)
     model.config.ratio = options.ratios[0]
     model.config.update(

@@ -3,6 +3,7 @@
 base: HuggingFaceTB/SmolLM2-135M-Instruct
 base_revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
 carrier: kv
+calibrate: false
 objective: qa
 data: rajpurkar/squad
 data_name: the SQuAD v1.1 training set (Rajpurkar et al. 2016; written by crowdworkers on Wikipedia text), with distillation on English Wikipedia articles, four public-domain books from Standard Ebooks, and Schema-Guided Dialogue (Rastogi et al. 2020; worded by crowdworkers)

@@ -1,11 +1,15 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
 from .loopback_hub import LoopbackHub
 
+# Tests' calibrations and answers stay out of the user's cache. The Hub's client reads this when it is imported.
+ASSETS = tempfile.TemporaryDirectory()
+os.environ["HF_ASSETS_CACHE"] = ASSETS.name
 BLOCK_PACKAGES = "import sys; sys.modules.update(pic_compressor=None, modeling_brillm_cs=None)\n"
 
 

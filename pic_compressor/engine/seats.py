@@ -1,7 +1,7 @@
 """Lets rows join and leave a running cache. A row's memories are never copied, and go when it does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -33,8 +33,9 @@ def join(seats: Sequence[Seat]) -> MemoryCache:
     for number, seat in enumerate(seats, 1):
         # Where the cells are another's, a row has an empty context to itself, and so adds no reader to any page.
         contexts = tuple(0 if any(own is mine for mine in seat.shared) else number for own in shared)
-        rows.append(Row(position=seat.cache.rows[seat.row].position, contexts=contexts))
-    widened = [Shared(own.layers, [own.ends[0], *[0] * len(seats)]) for own in shared]
+        held = seat.cache.rows[seat.row]
+        rows.append(Row(position=held.position, contexts=contexts, skips=held.skips))
+    widened = [replace(own, ends=[own.ends[0], *[0] * len(seats)]) for own in shared]
     first = seats[0].cache
     cache = MemoryCache(len(first.layers), rows, widened, first.positions.device)
     _copy_tokens(seats, cache)

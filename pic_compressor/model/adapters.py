@@ -9,7 +9,7 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from .decoder import Layer, linear, projections
+from .decoder import FUSED, Layer, linear, projections
 
 OWN = "pic"
 
@@ -103,12 +103,13 @@ class Adapters(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList()
         for layer in layers:
-            if unknown := set(targets) - {name for _, name, _ in projections(layer)}:
+            names = {name: {name, *FUSED.get(name, ())} for _, name, _ in projections(layer)}
+            if unknown := set(targets).difference(*names.values()):
                 raise ValueError(f"lora_targets names no projection of the base: {', '.join(sorted(unknown))}.")
             parents: dict[str, nn.ModuleDict] = {}
             for parent, name, projection in projections(layer):
                 own = parents.setdefault(parent, nn.ModuleDict())
-                own[name] = CompressorLinear(projection, rank if name in targets else 0)
+                own[name] = CompressorLinear(projection, 0 if names[name].isdisjoint(targets) else rank)
             self.layers.append(nn.ModuleDict(parents))
 
     def over(self, layers: Sequence[Layer]) -> list[Layer]:

@@ -27,22 +27,23 @@ class Reading:
     bias: Tensor
 
 
-def attend(query: Tensor, scale: float, own: Reading, shared: Sequence[Reading]) -> Tensor:
+def attend(query: Tensor, scale: float, own: Reading, shared: Sequence[Reading], cap: float | None = None) -> Tensor:
     """What each of (tokens, heads, head size) queries reads from its row's `own` tokens and from `shared` pages."""
     kv_heads = own.pages.keys.shape[1]
     queries = F.pad(query.reshape(len(query) * kv_heads, -1, query.shape[-1]), (0, 0, 0, 0, 0, 1))  # (.., group, size)
-    outputs = _joined(queries, scale, [own, *shared]) if shared else _fused(queries, scale, own)
+    outputs = _joined(queries, scale, cap, [own, *shared]) if shared or cap else _fused(queries, scale, own)
     return outputs[:-1].to(query.dtype).reshape(len(query), -1)
 
 
-def _joined(queries: Tensor, scale: float, readings: list[Reading]) -> Tensor:
+def _joined(queries: Tensor, scale: float, cap: float | None, readings: list[Reading]) -> Tensor:
     """Each page's softmax, unnormalised, then their sum by query at a common peak. Logits are float32 throughout."""
     group, size = queries.shape[1:]
     sums, totals, peaks = [], [], []
     with torch.autocast(queries.device.type, enabled=False):
         for reading in readings:
             keys, values = reading.pages.keys, reading.pages.values
-            logits = torch.add(reading.bias, _logits(_gather(queries, reading), keys), alpha=scale)
+            logits = _logits(_gather(queries, reading), keys)
+            logits = torch.add(reading.bias, (logits * (scale / cap)).tanh() if cap else logits, alpha=cap or scale)
             peak = logits.detach().amax(dim=-1, keepdim=True)
             weights = logits.sub_(peak).exp_()
             total = weights.sum(dim=-1, keepdim=True)

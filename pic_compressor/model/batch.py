@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .memory import Memory
 from .packing import Packing
 from .segments import Segment
 
@@ -16,11 +17,13 @@ RMS_EPSILON = 1e-6
 class SegmentBatch:
     """Segments as tensors. `ids`, `salience` and `offsets` are packed by token; `centres` and `ranks` by slot."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, contexts: Sequence[Memory | None] = ()
+    ) -> None:
         def packed(arrays: list[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.concatenate(arrays)).to(device)
 
-        self.segments = segments
+        self.segments, self.contexts = segments, contexts or [None] * len(segments)  # the memory before each
         self.first_slots = torch.tensor([s.first_slot for s in segments], device=device)
         self.tokens = Packing([len(s.ids) for s in segments], device)
         self.slots = Packing([s.slots for s in segments], device)

@@ -1,5 +1,6 @@
 """`MemoryCache`: the ragged cells that rows share, and each row's own tokens."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +27,7 @@ class Row:
         tokens: how many given tokens have been read.
         position: that of the next token. Each slot of a memory takes one.
         contexts: which context of each of the cache's `shared` it reads.
+        skips: for each kv memory, the position at which it ends, and how many more tokens than slots it has.
         is_finished: its further tokens are padding, and cost nothing.
     """
 
@@ -34,6 +36,7 @@ class Row:
     tokens: int = 0
     position: int = 0
     contexts: tuple[int, ...] = ()
+    skips: tuple[tuple[int, int], ...] = ()
     is_finished: bool = False
 
     @property
@@ -64,6 +67,7 @@ class Shared:
 
     layers: list[Pages]
     ends: list[int]  # of each context, the position from which all of its cells are seen
+    in_tokens: Tensor | None = None  # the pages' positions for sliding layers, where they do not hold those already
 
 
 class TokenLayer(DynamicLayer):
@@ -111,9 +115,12 @@ class MemoryCache(Cache):
 
     layers: list[TokenLayer]
 
-    def __init__(self, depth: int, rows: list[Row], shared: list[Shared], device: torch.device) -> None:
+    def __init__(
+        self, depth: int, rows: list[Row], shared: list[Shared], device: torch.device, decoder: int | None = None
+    ) -> None:
         super().__init__(layers=[TokenLayer() for _ in range(depth)])
         self.rows, self.shared, self.length = rows, shared, 0
+        self.decoder = decoder  # the id() of the one that fills it
         self.positions = torch.empty(len(rows), 0, device=device)  # of the own columns; infinite for padding
 
     @property
@@ -121,22 +128,38 @@ class MemoryCache(Cache):
         own = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers if layer.get_seq_length())
         return own + sum(pages.nbytes for shared in self.shared for pages in shared.layers)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MemoryCache":
+        """Memories and their cells never change, so a copy shares them."""
+        twin = copy.copy(self)
+        twin.rows, twin.layers = list(self.rows), [TokenLayer() for _ in self.layers]
+        for own, layer in zip(twin.layers, self.layers, strict=True):
+            if layer.keys is not None:
+                own.hold(layer.keys.clone(), layer.values.clone())
+        return twin
+
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("A plain decoder cannot read this cache. Call the PIC model, not its .decoder.")
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length
 
+    def in_tokens(self, positions: Tensor) -> Tensor:
+        """(rows, columns) positions as sliding layers count them: a memory takes as many as its text has tokens."""
+        most = max(len(row.skips) for row in self.rows)
+        skips = positions.new_tensor([[*row.skips, *[(0, 0)] * (1 + most - len(row.skips))] for row in self.rows])
+        ends, counts = skips[:, None].unbind(dim=-1)
+        return positions + (counts * (positions[..., None] >= ends)).sum(dim=-1)
+
     def fork(self, sources: Sequence[int]) -> "MemoryCache":
         """A cache whose row r goes on from row `sources[r]` of this one. Nothing is copied."""
         rows, heads = self.layers[0].keys.shape[:2]
         owners = torch.arange(rows * heads, device=self.positions.device).view(rows, heads)
-        positions = self.positions[:, None, None]
-        bias = torch.where(positions.isinf(), HIDDEN, 0.0)
-        frozen = [Pages(layer.keys, layer.values, owners, positions, bias) for layer in self.layers]
-        forks = [Row(position=self.rows[row].position, contexts=(*self.rows[row].contexts, row)) for row in sources]
-        shared = [*self.shared, Shared(frozen, [row.position for row in self.rows])]
-        return MemoryCache(len(self.layers), forks, shared, self.positions.device)
+        bias = torch.where(self.positions.isinf(), HIDDEN, 0.0)[:, None, None]
+        frozen = [Pages(layer.keys, layer.values, owners, self.positions[:, None, None], bias) for layer in self.layers]
+        shared = Shared(frozen, [row.position for row in self.rows], self.in_tokens(self.positions)[:, None, None])
+        parents = [(source, self.rows[source]) for source in sources]
+        forks = [Row(position=row.position, contexts=(*row.contexts, at), skips=row.skips) for at, row in parents]
+        return MemoryCache(len(self.layers), forks, [*self.shared, shared], self.positions.device, self.decoder)
 
     def finish(self, are_finished: Sequence[bool]) -> None:
         """Spend no more work on these rows."""

@@ -1,5 +1,6 @@
 """The settings that a PIC checkpoint stores."""
 
+import inspect
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -7,7 +8,7 @@ from transformers.utils.versions import require_version
 
 require_version("transformers>=5.25", "This PIC checkpoint's code needs it: pip install --upgrade transformers")
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 CHOICES = {
     "carrier": ("kv", "embeddings"),
     "mask": ("block", "global"),
@@ -33,6 +34,7 @@ class PicCompressorConfig(PreTrainedConfig):
         salience: what a token is worth; `counted` from its rarity, or `learned` from where answers lie.
         ratio: tokens to a slot, where `compress` is given no other.
         segment_size: the most tokens that attend to each other.
+        context_slots: how many of the slots before it a segment attends to (`selected` only); with 0 it stands alone.
         compressor_layers: how many of the base's layers memory tokens run through; all, for `corrected` kv slots.
         lora_rank, lora_targets: the compressor's adapter. Alpha equals the rank.
         correction_rank: the rank of the key and value corrections.
@@ -40,6 +42,8 @@ class PicCompressorConfig(PreTrainedConfig):
         lead_length: how many of them, at its end, follow the question and lead into the answer.
         focus_heads: the decoder's heads, as [layer, head], by which `ask` finds what to read of a long memory.
             Without them it reads everything. `training.find_focus_heads` sets them.
+        answer_opening: the words that open an answer where there is no task prompt. A quote that they open ends it.
+        system_prompt: stands in the sink, in place of the chat template's default one.
     """
 
     model_type = "pic_compressor"
@@ -57,6 +61,7 @@ class PicCompressorConfig(PreTrainedConfig):
     salience: str = "counted"
     ratio: float = 4
     segment_size: int = 256
+    context_slots: int = 0
     compressor_layers: int | None = None
     lora_rank: int = 16
     lora_targets: tuple[str, ...] | list[str] = ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj")
@@ -64,6 +69,8 @@ class PicCompressorConfig(PreTrainedConfig):
     prompt_length: int = 0
     lead_length: int = 0
     focus_heads: list[list[int]] | None = None
+    answer_opening: str = ""
+    system_prompt: str | None = None
     format_version: int = CHECKPOINT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -77,6 +84,16 @@ class PicCompressorConfig(PreTrainedConfig):
             kwargs.pop("custom_pipelines", None)
         super().__post_init__(**kwargs)
         self.check()
+
+    @property
+    def answer_ends(self) -> str:
+        """The characters before which a short answer ends."""
+        return '"' if not self.prompt_length and self.answer_opening.endswith('"') else ""
+
+    @classmethod
+    def take_fields(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Remove and return those of a call's `options` that are settings of this config."""
+        return {name: options.pop(name) for name in inspect.get_annotations(cls) if name in options}
 
     def check(self) -> None:
         """Raise a `ValueError` that names the first setting that cannot work."""
@@ -100,3 +117,5 @@ class PicCompressorConfig(PreTrainedConfig):
             raise ValueError("Corrected kv slots need memory tokens in every layer: leave compressor_layers out.")
         if self.carrier == "embeddings" and self.form == "selected":
             raise ValueError("form='selected' chooses among keys and values, and needs carrier='kv'.")
+        if self.context_slots < 0 or (self.context_slots and self.form != "selected"):
+            raise ValueError(f"context_slots must be 0, or more in the selected form, not {self.context_slots}.")

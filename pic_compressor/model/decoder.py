@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .products import project
@@ -16,9 +15,9 @@ from .rotation import Rotation
 
 Step = Callable[[Tensor], Tensor]
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
-FIXED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
-PROJECTIONS = {"self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
+ARCHITECTURES = ("gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
+ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}  # Phi-3's
 
 
 @dataclass(frozen=True)
@@ -27,31 +26,42 @@ class Layer:
 
     input_norm: Step
     mlp_norm: Step
-    query_norm: Step | None
-    key_norm: Step | None
+    head_norms: tuple[Step, Step] | None  # of queries and of keys
+    output_norms: tuple[Step, Step] | None  # of the attention and of the MLP
     activation: Step
     projections: Mapping[str, Step]
+    kv_heads: int
     head_size: int
     scale: float  # of attention logits
-    frequencies: Tensor  # of the rotary embedding, in float32
+    cap: float | None  # which they approach, by tanh
+    window: int | None  # how many tokens a sliding layer sees
+    frequencies: Tensor  # of the rotary embedding, in float32; none in a layer without positions
     rotary_gain: float
 
     def begin(self, hidden: Tensor, turn: Rotation) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The normalised input, and the queries, keys and values, each (tokens, heads, head size)."""
-        inputs = self.input_norm(hidden)
-        query, key, value = (
-            self.projections[name](inputs).unflatten(1, (-1, self.head_size)) for name in ("q_proj", "k_proj", "v_proj")
-        )
-        if self.query_norm and self.key_norm:
-            query, key = self.query_norm(query), self.key_norm(key)
+        inputs, own, heads = self.input_norm(hidden), self.projections, (-1, self.head_size)
+        if "qkv_proj" in own:
+            fused = own["qkv_proj"](inputs).unflatten(1, heads)
+            query, key, value = fused.tensor_split([-2 * self.kv_heads, -self.kv_heads], dim=1)
+        else:
+            query, key, value = (own[name](inputs).unflatten(1, heads) for name in FUSED["qkv_proj"])
+        if self.head_norms:
+            query, key = self.head_norms[0](query), self.head_norms[1](key)
         return inputs, turn(query).to(value.dtype), turn(key).to(value.dtype), value
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         """The layer's output, from its input and from what the heads have read, (tokens, heads × head size)."""
-        hidden = hidden + self.projections["o_proj"](attended)
+        own, norms = self.projections, self.output_norms
+        change = own["o_proj"](attended)
+        hidden = hidden + (norms[0](change) if norms else change)
         inputs = self.mlp_norm(hidden)
-        gated = self.activation(self.projections["gate_proj"](inputs)) * self.projections["up_proj"](inputs)
-        return hidden + self.projections["down_proj"](gated)
+        if "gate_up_proj" in own:
+            gate, up = own["gate_up_proj"](inputs).chunk(2, dim=1)
+        else:
+            gate, up = own["gate_proj"](inputs), own["up_proj"](inputs)
+        change = own["down_proj"](self.activation(gate) * up)
+        return hidden + (norms[1](change) if norms else change)
 
 
 @dataclass(frozen=True)
@@ -64,70 +74,117 @@ class Stack:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Stack":
-        body = model.base_model
-        frequencies = body.rotary_emb.inv_freq.float()
-        layers = [_layer(module, frequencies, body.rotary_emb.attention_scaling) for module in body.layers]
-        return cls(layers, _norm(body.norm), linear(model.get_output_embeddings()))
+        body, windows, head = model.base_model, _windows(model.config), linear(model.get_output_embeddings())
+        if all(windows):  # no prompt is let past the window, so it hides nothing
+            windows = [None] * len(windows)
+        layers = [_layer(module, body, window) for module, window in zip(body.layers, windows, strict=True)]
+        cap = getattr(model.config, "final_logit_softcapping", None)
+        return cls(layers, _norm(body.norm), partial(_capped, head, cap) if cap else head)
+
+    @property
+    def compressed(self) -> list[int]:
+        """The layers whose cells a memory selects among. Sliding ones keep their window whole."""
+        return [at for at, layer in enumerate(self.layers) if not layer.window]
+
+    @property
+    def sliding(self) -> list[int]:
+        return [at for at, layer in enumerate(self.layers) if layer.window]
 
 
-def _layer(module: Any, frequencies: Tensor, rotary_gain: float) -> Layer:
-    attention = module.self_attn
+def _layer(module: Any, body: Any, window: int | None) -> Layer:
+    attention, config, rotary = module.self_attn, body.config, body.rotary_emb
+    kind = f"{attention.layer_type}_" if config.model_type == "gemma3_text" else ""  # each has its own frequencies
+    frequencies = getattr(rotary, f"{kind}original_inv_freq").float()
+    is_gemma = hasattr(module, "pre_feedforward_layernorm")
     return Layer(
         input_norm=_norm(module.input_layernorm),
-        mlp_norm=_norm(module.post_attention_layernorm),
-        query_norm=getattr(attention, "q_norm", None),
-        key_norm=getattr(attention, "k_norm", None),
-        activation=module.mlp.act_fn.forward,
+        mlp_norm=_norm(module.pre_feedforward_layernorm if is_gemma else module.post_attention_layernorm),
+        head_norms=(_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
+        output_norms=(module.post_attention_layernorm, module.post_feedforward_layernorm) if is_gemma else None,
+        activation=(getattr(module.mlp, "act_fn", None) or module.mlp.activation_fn).forward,
         projections={name: linear(own) for _, name, own in projections(module)},
+        kv_heads=config.num_key_value_heads,
         head_size=attention.head_dim,
         scale=attention.scaling,
-        frequencies=frequencies,
-        rotary_gain=rotary_gain,
+        cap=config.attn_logit_softcapping if config.model_type == "gemma2" else None,
+        window=window,
+        frequencies=frequencies if getattr(attention, "use_rope", True) else frequencies[:0],
+        rotary_gain=getattr(rotary, f"{kind}attention_scaling"),
     )
 
 
-def projections(layer: nn.Module) -> Iterator[tuple[str, str, nn.Linear]]:
+def projections(layer: nn.Module) -> Iterator[tuple[str, str, Any]]:
     """Each projection of a decoder's layer, after its parent's name and its own."""
-    for parent, names in PROJECTIONS.items():
-        for name in names:
-            yield parent, name, getattr(getattr(layer, parent), name)
+    for parent in ("self_attn", "mlp"):
+        for name, module in layer.get_submodule(parent).named_children():
+            if name.endswith("_proj"):
+                yield parent, name, module
 
 
 def linear(module: nn.Module) -> Step:
-    """One that an adapter has replaced runs as it is."""
+    """One that is quantised, or that an adapter has replaced, runs as it is."""
     return partial(project, weight=module.weight, bias=module.bias) if type(module) is nn.Linear else module
 
 
 def _norm(module: Any) -> Step:
-    """In 16 bits the module rounds at places of its own, and is left to do so."""
-    if module.weight.dtype is not torch.float32:
+    """Gemma's, and any in 16 bits, which rounds at places of its own, are left to their modules."""
+    if module.weight.dtype is not torch.float32 or not hasattr(module, "variance_epsilon"):
         return module
-    return partial(F.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon)
+    return partial(_rms_norm, module.weight, module.variance_epsilon)
+
+
+def _rms_norm(weight: Tensor, epsilon: float, states: Tensor) -> Tensor:
+    squares = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32).square()
+    return states * (squares / len(weight) + epsilon).rsqrt() * weight
+
+
+def _capped(head: Step, cap: float, states: Tensor) -> Tensor:
+    return (head(states) / cap).tanh() * cap
+
+
+def _windows(config: PreTrainedConfig) -> list[int | None]:
+    """Each layer's sliding window, if it has one."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _rotary_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    settings = config.rope_parameters
+    return [settings] if "rope_type" in settings else [own for own in settings.values() if isinstance(own, dict)]
+
+
+def count_positions(config: PreTrainedConfig) -> int:
+    """The longest prompt, with its reply, of which the decoder sees the start, and whose keys can be stored."""
+    positions, windows = config.max_position_embeddings, _windows(config)
+    for rotary in _rotary_settings(config):
+        if rotary["rope_type"] == "yarn":  # configs often keep the length from before the stretch
+            positions = max(positions, int(rotary["original_max_position_embeddings"] * (rotary.get("factor") or 1)))
+        elif rotary["rope_type"] == "longrope":  # past this length its frequencies change
+            positions = rotary["original_max_position_embeddings"]
+    return min(positions, windows[0] or positions) if all(windows) else positions
 
 
 @contextmanager
 def exact_frequencies(model: PreTrainedModel) -> Iterator[None]:
     """Keeps the rotary frequencies through a cast to 16 bits, which would round them."""
     rotary = model.base_model.rotary_emb
-    frequencies = rotary.inv_freq
+    buffers = dict(rotary.named_buffers(remove_duplicate=False))
     yield
-    rotary.inv_freq = frequencies.to(rotary.inv_freq.device)
+    for name, frequencies in buffers.items():
+        setattr(rotary, name, frequencies.to(getattr(rotary, name).device))
 
 
 def check_architecture(config: PreTrainedConfig, name: str) -> None:
     """Refuse, by name, a model on which PIC would compute something else than it promises."""
-    if config.model_type not in ARCHITECTURES:
-        raise ValueError(f"{name} is a {config.model_type} model. PIC supports {', '.join(ARCHITECTURES)}.")
+    if config.model_type not in ARCHITECTURES or getattr(config, "use_bidirectional_attention", False):
+        raise ValueError(f"{name} is a {config.model_type} model. PIC supports causal {', '.join(ARCHITECTURES)}.")
     if quantization := getattr(config, "quantization_config", None):
         method = (quantization if isinstance(quantization, dict) else quantization.to_dict()).get("quant_method")
-        raise ValueError(
-            f"{name} is quantised ({getattr(method, 'value', method)}), which PIC does not support. "
-            "Use its float32, bfloat16 or float16 weights."
-        )
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        raise ValueError(f"{name} uses sliding-window attention, which PIC does not support.")
-    if (rotary := config.rope_parameters["rope_type"]) not in FIXED_ROTARY_TYPES:
-        raise ValueError(f"{name} uses {rotary} rotary scaling, under which a stored key cannot change position.")
+        if (method := getattr(method, "value", method)) != "bitsandbytes":
+            raise ValueError(f"{name} is quantised ({method}), and of such weights PIC reads only bitsandbytes'.")
+    for rotary in _rotary_settings(config):
+        if (kind := rotary["rope_type"]) not in ROTARY_TYPES:
+            raise ValueError(f"{name} uses {kind} rotary scaling, under which a stored key cannot change position.")
 
 
 def check_placement(model: PreTrainedModel, name: str) -> None:

@@ -45,7 +45,7 @@ def _row_sums(rows: Tensor) -> bytes:
 
 def fingerprint(model: PreTrainedModel, tokenizer_identity: str) -> str:
     """Two digests of the weights rounded to bfloat16: directly, and by way of float16, which rounds twice."""
-    settings = [[getattr(model.config, name) for name in SETTINGS], adapter_settings(model), tokenizer_identity]
+    settings = [[getattr(model.config, name, None) for name in SETTINGS], adapter_settings(model), tokenizer_identity]
     direct, twice = (hashlib.sha256(json.dumps(settings, sort_keys=True).encode()) for _ in range(2))
     for parameter in model.parameters():
         matrix = parameter.detach().reshape(len(parameter), -1)

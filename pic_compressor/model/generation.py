@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from .cache import MemoryCache
-from .placement import Memories, cache_for, pad_left
+from .placement import Memories, cache_for, pad_left, unpad
 
 DEFAULT_NEW_TOKENS = 20  # that of transformers
 # What would make a decoder's own generation config choose another token than the likeliest, and the values that do not.
@@ -44,12 +44,15 @@ def prepare_call(
     if mask is None:
         is_plain = chosen("pad_token_id") in (None, *model.stop_ids) or inputs.is_floating_point()
         mask = torch.ones(inputs.shape[:2], device=inputs.device) if is_plain else inputs != chosen("pad_token_id")
-    unread = mask[:, 0 if cache is None else cache.get_seq_length() :].long().sum(dim=1).tolist()
+    read = 0 if cache is None else cache.get_seq_length()
+    unread = unpad(inputs[:, read:], mask[:, read:].bool().tolist())
     new_tokens = count_new_tokens(model.generation_config, options, inputs.shape[1])
     cache = cache_for(model.reader, memory, cache, unread, new_tokens)
-    for row, count in zip(cache.rows, unread, strict=True):
+    for row, count in zip(cache.rows, map(len, unread), strict=True):
         if row.tokens + count <= max([row.tokens, *(at for at, _ in row.insertions)]):
-            raise ValueError("The prompt is empty: at least one token must follow the last memory, or the cache.")
+            if read:
+                raise ValueError("The cache has read all of these ids already. To go on from it twice, deepcopy it.")
+            raise ValueError("The prompt is empty: at least one token must follow the last memory.")
     if (copies := max(chosen("num_beams") or 1, chosen("num_return_sequences") or 1)) > 1:
         with torch.no_grad():
             model.reader.read(cache, [[] for _ in cache.rows], keep=0)  # what comes before the prompt, once
@@ -60,19 +63,29 @@ def prepare_call(
     return {**tokenizer, **options, **changes, "attention_mask": mask.long(), "cache": cache}
 
 
-def continue_rows(model: Any, cache: MemoryCache, prompts: list[Tensor], options: dict[str, Any]) -> list[list[int]]:
-    """The tokens that follow each row's embeddings, up to a stop token; greedily, unless `options` say otherwise."""
+def continue_rows(
+    model: Any, cache: MemoryCache, prompts: list[Tensor], ends: str, options: dict[str, Any]
+) -> list[list[int]]:
+    """The tokens that follow each row's embeddings, greedily unless `options` say otherwise.
+
+    They end before a stop token, or with one that holds a character of `ends`.
+    """
+    if asked := options.get("generation_config"):  # generate() would warn of a config beside other settings
+        limit = min(options["max_new_tokens"], asked.max_new_tokens or options["max_new_tokens"])
+        fields = {name: value for name, value in asked.to_diff_dict().items() if name != "transformers_version"}
+        options = {**fields, **options, "generation_config": None, "max_new_tokens": limit}
     options = greedy_unless_asked(model.generation_config, options)
     chosen = partial(setting, model.generation_config, options)
     if (chosen("num_return_sequences") or 1) > 1 or options.get("return_dict_in_generate"):
         raise ValueError("An answer is one text. For several, or for scores, call generate().")
     given = chosen("eos_token_id")
     stops = model.stop_ids | set(torch.tensor([] if given is None else given).flatten().tolist())
+    lasts = stops | model.layout.holding(ends)
     criteria = StoppingCriteriaList(options.get("stopping_criteria") or ())
     if (chosen("num_beams") or 1) == 1:
-        criteria.append(SpareFinished(cache, stops))
+        criteria.append(SpareFinished(cache, lasts))
     embeddings, mask = pad_left(prompts)
-    ending = {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
+    ending = {"eos_token_id": sorted(lasts) or None, "pad_token_id": min(stops, default=0)}
     own = {**options, **ending, "stopping_criteria": criteria, "return_dict_in_generate": False}
     rows = model.generate(inputs_embeds=embeddings, attention_mask=mask, cache=cache, **own).tolist()
     return [list(takewhile(lambda token: token not in stops, row)) for row in rows]

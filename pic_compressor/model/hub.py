@@ -40,11 +40,13 @@ def load(kind: type, path: str, config: Any, decoder: Any, tokenizer: Any, optio
     }
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype")
     if config is None:
-        fields = {name: options.pop(name) for name in PicCompressorConfig.__annotations__ if name in options}
+        fields = PicCompressorConfig.take_fields(options)
         config = PicCompressorConfig.from_pretrained(path, **where, **fields)
     check_options(options)
     if config.model_type != PicCompressorConfig.model_type:
-        raise ValueError(f"{path} is a {config.model_type} model, not a PIC checkpoint. Train one over it.")
+        raise ValueError(
+            f"{path} is a {config.model_type} model, not a PIC checkpoint. Use PicCompressorModel.from_decoder."
+        )
     if tokenizer is None and _find(path, "tokenizer.json", where):
         tokenizer = AutoTokenizer.from_pretrained(path, config=config, **where)
     try:

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, groupby
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, groupby, takewhile
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from .memory import Memory
@@ -18,17 +21,33 @@ INSTRUCTION = "\nAnswer with a few words from the text."
 QUESTION_LEAD = "\nQuestion:"
 ANSWER_LEAD = "Short answer:"
 PLAIN_TEMPLATE = "{{ bos_token or eos_token }}{% for message in messages %}{{ message['content'] }}\n\n{% endfor %}"
+# Templates such as Llama 3's write today's date. Memories are written after the sink, which must not change daily.
+FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
 MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
 
 
 class Layout:
     """`sink` is the template's opening, up to the user's first word; `turn_end` runs from their last to the reply."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, system_prompt: str | None = None) -> None:
         self.tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
-        self.identity = self._encoder.identity
+        self.identity, self.holding = self._encoder.identity, self._encoder.holding
         self._marks = re.compile(rf"{self._encoder.secret}m(\d+)x")
-        opening, *_, ending = self._render([{"role": "user", "content": self._mark(0)}], add_generation_prompt=True)
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
+        render = partial(self._render, chat_template=FIXED_DATE * ("strftime_now" in template) + template)
+        turn = [{"role": "user", "content": self._mark(0)}]
+        opening, *_, ending = render(turn, add_generation_prompt=True)
+        other_opening = opening
+        with suppress(TemplateError):  # not every template has the role
+            other_opening = render([{"role": "system", "content": self._escaped(system_prompt or "?")}, *turn])[0]
+        openings = [self._encoder.markup(own, is_opening=True)[::-1] for own in (opening, other_opening)]
+        self._user_opening = [
+            first for first, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*openings, strict=False))
+        ][::-1]
+        if system_prompt and "system" in opening.lower():  # the template has written one of its own
+            opening = other_opening
+        if ending.rfind("<think>") > ending.rfind("</think>"):  # some templates make every reply begin with a thought
+            ending += "\n</think>\n\n"
         self.sink, self.turn_end = self._encoder.markup(opening, is_opening=True), self._encoder.markup(ending)
         if not self.sink:
             raise ValueError("The chat template puts nothing before the first message, so there is no attention sink.")
@@ -56,6 +75,19 @@ class Layout:
         if not question.strip():
             raise ValueError("The question is empty.")
         return self.ids(" " + question.strip()) + self.turn_end
+
+    def before_memory(self, ids: list[int]) -> tuple[int, list[int]]:
+        """Where a bare memory goes among a prompt's ids, and what of the sink must be added before it.
+
+        A chat has its own opening, and the memory starts its first user's turn. Any other prompt follows the memory.
+        """
+        if ids[:1] != self.sink[:1]:
+            return 0, self.sink
+        size = len(self._user_opening)
+        ends = (at for at in range(size, len(ids) + 1) if ids[at - size : at] == self._user_opening)
+        if size and (end := next(ends, 0)):
+            return end, []
+        return (1, self.sink[1:]) if ids[0] == self.tokenizer.bos_token_id else (0, self.sink)
 
     def context(self, content: Any) -> list[list[int] | Memory]:
         """The sink, then the content. A blank line parts neighbouring texts."""

@@ -15,7 +15,7 @@ from .reader import Reader
 
 # What a checkpoint's `from_pretrained` passes on. Its `revision` and `subfolder` are its own.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
-MODEL_OPTIONS = ("dtype", "device_map", "max_memory", "attn_implementation")
+MODEL_OPTIONS = ("dtype", "device_map", "max_memory", "attn_implementation", "quantization_config")
 # What the Auto classes and pipelines pass to any model, and options that change nothing here.
 INERT_OPTIONS = (
     "trust_remote_code",
@@ -31,10 +31,8 @@ _guarded: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
 
 
 def check_options(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if name == "quantization_config" and value is not None:
-            raise ValueError("PIC does not support a quantised base: leave quantization_config out.")
-        if name not in (*HUB_OPTIONS, *MODEL_OPTIONS, *INERT_OPTIONS, "quantization_config") and name[0] != "_":
+    for name in options:
+        if name not in (*HUB_OPTIONS, *MODEL_OPTIONS, *INERT_OPTIONS) and not name.startswith("_"):
             raise TypeError(f"PicCompressorModel got an unexpected keyword argument {name!r}.")
 
 
@@ -66,7 +64,9 @@ def _open_reader(
     config.update(
         {f"{role}_model": os.path.abspath(name) if os.path.isdir(name) else name, f"{role}_revision": revision}
     )
-    return Reader(model, Layout(tokenizer or load_tokenizer(name, revision, options)), public_name(name))
+    return Reader(
+        model, Layout(tokenizer or load_tokenizer(name, revision, options), config.system_prompt), public_name(name)
+    )
 
 
 def pin_revision(name: str, revision: str | None, options: dict[str, Any]) -> str | None:
@@ -106,9 +106,13 @@ def freeze(model: Any) -> PreTrainedModel:
     check_placement(model, name)
     if model.get_output_embeddings() is None:
         raise ValueError(f"{name} has no language-model head: load it with AutoModelForCausalLM.")
+    if getattr(model.config, "quantization_config", None):
+        with torch.no_grad():  # on some CPUs bitsandbytes rewrites its weights when they are first used
+            model.eval()(torch.zeros(1, 1, dtype=torch.long, device=model.device))
     if model not in _guarded:
         _guarded.add(model)
-        model.register_forward_pre_hook(_refuse_memory, with_kwargs=True)
+        for module in (model, model.base_model):
+            module.register_forward_pre_hook(_refuse_memory, with_kwargs=True)
     return model.requires_grad_(False).eval()
 
 

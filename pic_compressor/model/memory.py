@@ -13,7 +13,7 @@ from .fingerprint import same_decoder
 from .portable import Portable
 from .tensor_file import read_tensors, write_tensors
 
-MEMORY_VERSION = 2
+MEMORY_VERSION = 3
 ROUTE_NAMES = ("owners", "places", "scores")
 
 
@@ -131,8 +131,13 @@ class Memory(Portable):
             placed = zip((m.full_routes() for m in memories), accumulate(map(len, memories), initial=0), strict=False)
             routes = Routes.join([replace(own, places=own.places + at) for own, at in placed])
         shifts = zip(memories, accumulate((m.spans[-1][1] for m in memories), initial=0), strict=False)
+        windows: dict[str, Any] = {}
+        if isinstance(first, WindowedMemory):
+            recent = [memory.recent for memory in memories if isinstance(memory, WindowedMemory)]
+            windows["recent"] = last_tokens(recent, first.window)
         return replace(
             first,
+            **windows,
             slots=torch.cat([memory.slots for memory in memories], dim=-2),
             salience=torch.cat([memory.salience for memory in memories]),
             spans=[(start + shift, end + shift) for memory, shift in shifts for start, end in memory.spans],
@@ -161,7 +166,10 @@ class Memory(Portable):
     def from_tensors(cls, tensors: dict[str, Tensor], num_tokens: int, decoder_name: str, fingerprint: str) -> "Memory":
         spans = [(start, end) for start, end in tensors["spans"].tolist()]
         routes = Routes(*(tensors[name] for name in ROUTE_NAMES)) if ROUTE_NAMES[0] in tensors else None
-        return cls(tensors["slots"], tensors["salience"], spans, num_tokens, decoder_name, fingerprint, routes)
+        fields = tensors["slots"], tensors["salience"], spans, num_tokens, decoder_name, fingerprint, routes
+        if "recent" in tensors:
+            return WindowedMemory(*fields, recent=tensors["recent"], window=int(tensors["window"]))
+        return Memory(*fields)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. A file already at `path` is replaced only once the new one is whole."""
@@ -172,3 +180,42 @@ class Memory(Portable):
     def load(cls, path: str | os.PathLike[str]) -> "Memory":
         tensors, facts = read_tensors(path, "memory", MEMORY_VERSION)
         return cls.from_tensors(tensors, int(facts["num_tokens"]), facts["decoder"], facts["fingerprint"])
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WindowedMemory(Memory):
+    """A kv memory for a decoder with sliding layers, such as Gemma. Its `slots` are of the other layers alone.
+
+    Attributes:
+        recent: (sliding layers, 2, kv heads, tokens, head size), the text's last tokens, uncompressed.
+        window: the most tokens that those layers see.
+    """
+
+    recent: Tensor
+    window: int
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.recent.nbytes
+
+    def to(self, *args: Any, **kwargs: Any) -> "WindowedMemory":
+        moved = super().to(*args, **kwargs)
+        return replace(self, slots=moved.slots, routes=moved.routes, recent=self.recent.to(*args, **kwargs))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {**super().tensors(), "recent": self.recent, "window": torch.tensor(self.window)}
+
+    def recent_memory(self) -> Memory:
+        """`recent` as a memory of its own, with a slot for each token."""
+        count = self.recent.shape[-2]
+        return Memory(self.recent, torch.zeros(count), [(0, 0)] * count, count, self.decoder_name, self.fingerprint)
+
+
+def last_tokens(pieces: Sequence[Tensor], count: int) -> Tensor:
+    """The last `count` of (..., tokens, head size) pieces, end to end, in a tensor of their own."""
+    kept: list[Tensor] = []
+    for piece in reversed(pieces):
+        if count > 0:
+            kept.insert(0, piece[..., -count:, :])
+            count -= piece.shape[-2]
+    return torch.cat(kept, dim=-2)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self, overload
 
@@ -21,6 +22,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .branches import Tree, open_trees
 from .cache import MemoryCache, Part
+from .calibration import CALIBRATED_SETTINGS, calibrate
 from .card import TEMPLATE_NAME, current_record, describe
 from .checkpoint_folder import save_files
 from .configuration_pic import PicCompressorConfig
@@ -89,12 +91,14 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         self.tokenizer = self.layout.tokenizer
         self.decoder_name, self.generation_config = self.reader.name, self.decoder.generation_config
         self.record, self.card_template = {}, Path(__file__).with_name(TEMPLATE_NAME)
-        config.vocab_size = self.decoder.config.vocab_size  # generate() looks for it here
+        # generate() and other tools look for these here.
+        config.vocab_size, config.max_position_embeddings = self.decoder.config.vocab_size, self.window
         self.compressor = WRITERS[config.carrier, config.form](config, source, self.reader)
         start = self.reader.embed(self.reader.tensor(self.layout.ids(REBUILD_START))).detach().float()
         self.rebuild_token = nn.Parameter(start.mean(dim=0, keepdim=True))
-        self.prompt = nn.Parameter(torch.zeros(config.prompt_length, start.shape[1]), requires_grad=False)
-        self.to(self.decoder.device).eval()
+        self.prompt = nn.Parameter(start.new_zeros(config.prompt_length, start.shape[1]), requires_grad=False)
+        self.compressor.to(self.device)
+        self.eval()
 
     @classmethod
     def from_pretrained(
@@ -118,6 +122,40 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
             >>> model = PicCompressorModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, dtype="bfloat16")
         """
         return load(cls, os.fspath(pretrained_model_name_or_path), config, decoder, tokenizer, options)
+
+    @classmethod
+    def from_decoder(
+        cls,
+        decoder: str | os.PathLike[str] | PreTrainedModel,
+        data: str | Sequence[str] | None = None,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        revision: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """A compressor for any supported decoder, calibrated in minutes, with no labels and no training.
+
+        The calibration is kept in the Hugging Face cache, so the same decoder and data then load at once.
+
+        Args:
+            decoder: a Hub id (with its `revision`), a folder, or a loaded model.
+            data: a text, or a list of texts, like those to be compressed. By default the decoder writes some.
+            options: as for `from_pretrained`.
+
+        Example:
+            >>> model = PicCompressorModel.from_decoder("HuggingFaceTB/SmolLM2-360M-Instruct")
+        """
+        loaded = decoder if isinstance(decoder, nn.Module) else None
+        name = getattr(loaded, "name_or_path", "") if loaded else os.fspath(decoder)
+        if not name and tokenizer is None:
+            raise ValueError("This decoder was not loaded from a folder or the Hub, so give its tokenizer too.")
+        settings = {**CALIBRATED_SETTINGS, **PicCompressorConfig.take_fields(options)}
+        config = PicCompressorConfig(base_model=name or type(loaded).__name__, base_revision=revision, **settings)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            model = cls(config, loaded, tokenizer, **options)
+        calibrate(model, data)
+        return model
 
     def save_pretrained(
         self,
@@ -181,6 +219,9 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
     def decoder(self) -> PreTrainedModel:
         """The frozen language model. It is no submodule: adapters, optimisers and checkpoints never touch it."""
         return self.reader.model
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.decoder.get_input_embeddings()
 
     @property
     def device(self) -> torch.device:
@@ -291,8 +332,10 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
             else:
                 rows.append(self.layout.context(parts))
                 trees.append(tree)
-        answers = iter(self.continue_trees(rows, trees, max_new_tokens, **options))
-        return [[self.layout.text(next(answers)).strip() for _ in asked] for asked in questions]
+        ends = self.config.answer_ends if instruction is None else ""
+        written = self.continue_trees(rows, trees, max_new_tokens, ends, **options)
+        answers = ("".join(takewhile(lambda letter: letter not in ends, self.layout.text(ids))) for ids in written)
+        return [[next(answers).strip() for _ in asked] for asked in questions]
 
     def focus(self, question: str, context: Context) -> Focus:
         """What `ask` reads: the `context` with its long memories cut down to what `question` needs, and their `spans`.
@@ -343,8 +386,8 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         """Logits for `input_ids`, as from any causal model, with a loss if there are `labels`, and a cache.
 
         Args:
-            memory: read before `input_ids`, after the template's opening: one for all rows, or a list with one or
-                None for each. `prepare_inputs` gives one that stands amid the ids.
+            memory: read where the first user's turn opens, or before a plain prompt: one for all rows, or a list
+                with one or None for each. `prepare_inputs` gives one that stands amid the ids.
             cache: that of an earlier call, to go on from. It holds the memory.
             context, ratio, distill, branch_ids: from `PicCollator`, to train the compressor. Only a loss is returned.
 
@@ -352,17 +395,22 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
             >>> loss = model(input_ids, memory=memory, labels=input_ids).loss
         """
         if context is not None:
+            if branch_ids is None:
+                raise TypeError("context is for training batches. To read a memory, pass it as memory=.")
             losses = training_losses(self, context, ratio, distill, input_ids, branch_ids, labels)
             count = len(losses) if num_items_in_batch is None else num_items_in_batch
             return CausalLMOutputWithPast(loss=losses.sum() / count)
         inputs = inputs_embeds if input_ids is None else input_ids
         if inputs is None or (input_ids is not None and inputs_embeds is not None):
             raise ValueError("Give either input_ids or inputs_embeds.")
+        if isinstance(logits_to_keep, Tensor) or (attention_mask is not None and attention_mask.dim() != 2):
+            raise ValueError("The PIC model takes a number as logits_to_keep, and an attention_mask of two dimensions.")
+        decoder_options.pop("token_type_ids", None)  # some tokenizers give them, and no decoder reads them
         if unknown := [name for name, value in decoder_options.items() if value is not None and value is not False]:
             raise TypeError(f"The PIC model takes no {unknown[0]}. For text alone, model.decoder may.")
         width = inputs.shape[1]
         real = [[True] * width] * len(inputs) if attention_mask is None else attention_mask[:, -width:].bool().tolist()
-        cache = cache_for(self.reader, memory, cache, [sum(flags) for flags in real])
+        cache = cache_for(self.reader, memory, cache, unpad(inputs, real))
         real = [[False] * width if row.is_finished else flags for row, flags in zip(cache.rows, real, strict=True)]
 
         keep, states = width if output_hidden_states else min(logits_to_keep or width, width), []
@@ -424,7 +472,8 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
 
     def question_tree(self, questions: Sequence[str], instruction: str | None = None) -> Tree:
         """What follows a context: the prompt, then each question up to where its answer starts."""
-        prompt, lead = self.layout.ids(INSTRUCTION if instruction is None else "\n" + instruction), []
+        prompt = self.layout.ids(INSTRUCTION if instruction is None else "\n" + instruction)
+        lead = self.layout.ids(self.config.answer_opening) if instruction is None else []
         if instruction is None and self.config.prompt_length:
             learned = [self.rebuild_id + 1 + i for i in range(self.config.prompt_length)]
             split = len(learned) - self.config.lead_length
@@ -439,9 +488,14 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
 
     @torch.no_grad()
     def continue_trees(
-        self, contexts: Sequence[Sequence[Part]], trees: Sequence[Tree], max_new_tokens: int, **options: Any
+        self,
+        contexts: Sequence[Sequence[Part]],
+        trees: Sequence[Tree],
+        max_new_tokens: int,
+        ends: str = "",
+        **options: Any,
     ) -> list[list[int]]:
-        """What the decoder writes after each branch, up to a stop token; greedily, unless `options` say otherwise."""
+        """What the decoder writes after each branch, as `continue_rows` ends it."""
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         self.reader.check(contexts, [tree.height + max_new_tokens for tree in trees])
@@ -449,7 +503,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         written: list[list[int]] = []
         for group in batches(sizes, BATCH_POSITIONS):
             cache, branches = open_trees(self.reader, self.embed, contexts[group], trees[group])
-            written += continue_rows(self, cache, branches, {**options, "max_new_tokens": max_new_tokens})
+            written += continue_rows(self, cache, branches, ends, {**options, "max_new_tokens": max_new_tokens})
         return written
 
     def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, **kwargs: Any) -> None:

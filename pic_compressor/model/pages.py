@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .decoder import Layer
-from .memory import Memory, Routes
+from .decoder import Layer, Stack
+from .memory import Memory, Routes, WindowedMemory
 from .rotation import Rotation
 
 HIDDEN = -1e30  # as a logit's bias. It is finite, so that a query which sees nothing of a page gives no NaN
@@ -34,8 +34,26 @@ class Pages:
         return self.keys.nbytes + self.values.nbytes
 
 
-def place(contexts: Sequence[Placed], layers: Sequence[Layer], like: Tensor) -> list[Pages]:
+def place(contexts: Sequence[Placed], stack: Stack, like: Tensor) -> list[Pages]:
     """Each layer's pages, in the dtype and on the device of `like`."""
+    pages: dict[int, Pages] = {}
+    for numbers, own in ((stack.compressed, contexts), (stack.sliding, list(map(_recent, contexts)))):
+        if numbers:
+            pages.update(zip(numbers, _place(own, [stack.layers[at] for at in numbers], like), strict=True))
+    return [pages[at] for at in range(len(stack.layers))]
+
+
+def _recent(placed: Placed) -> Placed:
+    """What sliding layers read of each memory, where it stands when positions count the text's tokens."""
+    recent, skipped = [], 0
+    for at, memory in placed:
+        skipped += memory.num_tokens - len(memory)
+        if isinstance(memory, WindowedMemory):
+            recent.append((at + len(memory) + skipped - memory.recent.shape[-2], memory.recent_memory()))
+    return recent
+
+
+def _place(contexts: Sequence[Placed], layers: Sequence[Layer], like: Tensor) -> list[Pages]:
     entries = [(context, at, memory.to(like.device)) for context, own in enumerate(contexts) for at, memory in own]
     pool = entries[0][2].slots if len(entries) == 1 else torch.cat([e[2].slots.to(like) for e in entries], dim=-2)
     depth, _, heads, width, head_size = pool.shape

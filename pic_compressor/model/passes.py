@@ -28,9 +28,16 @@ class Pass:
 
     def __init__(self, cache: MemoryCache, packing: Packing, positions: Tensor, visible: Tensor | None = None) -> None:
         self.cache, self.packing, self.positions = cache, packing, positions.float()
-        padded = packing.pad(self.positions, torch.inf)
-        cache.positions = torch.cat([cache.positions, padded], dim=1)
-        self.visible = cache.positions[:, None] <= padded[..., None] if visible is None else visible
+        self.visible = visible
+        cache.positions = torch.cat([cache.positions, packing.pad(self.positions, torch.inf)], dim=1)
+        self._clocks: dict[int | None, tuple[Tensor, Tensor]] = {}
+
+    def clock(self, window: int | None) -> tuple[Tensor, Tensor]:
+        """The positions of the rows' own columns and of the new tokens, packed, for layers with that window."""
+        if window not in self._clocks:
+            columns = self.cache.in_tokens(self.cache.positions) if window else self.cache.positions
+            self._clocks[window] = columns, self.packing.pack(columns[:, -self.packing.shape[1] :])
+        return self._clocks[window]
 
     def run(
         self,
@@ -47,42 +54,56 @@ class Pass:
         known to follow. With `checkpoints`, activations are computed again for the backward pass.
         """
         call: Any = _call_again_for_gradients if checkpoints and torch.is_grad_enabled() else _call
-        turn = functools.cache(functools.partial(Rotation.by, self.positions[:, None]))
-        readings: Iterator[tuple[Reading, list[Reading]]] | None = None
+        turn, readings = functools.cache(self._turn), None
         for index, layer in enumerate(layers):
-            inputs, query, key, value = call(layer.begin, hidden, turn(layer.frequencies, layer.rotary_gain))
+            inputs, query, key, value = call(
+                layer.begin, hidden, turn(layer.frequencies, layer.rotary_gain, layer.window)
+            )
             if observe:
                 observe(index, hidden, inputs)
             self.cache.layers[index].update(*(self.packing.pad(x).transpose(1, 2) for x in (key, value)), ahead=ahead)
             chosen = wanted if index == len(layers) - 1 else None
             if chosen is not None and not len(chosen):
                 return hidden[:0]
-            readings = readings or self._readings(key.shape[1], query.shape[1] // key.shape[1])
+            readings = readings or self._readings(layers, key.shape[1], query.shape[1] // key.shape[1])
             hidden = call(_attend_and_finish, layer, hidden, query, *next(readings), chosen)
         return hidden
 
-    def _readings(self, heads: int, group: int) -> Iterator[tuple[Reading, list[Reading]]]:
+    def _turn(self, frequencies: Tensor, gain: float, window: int | None) -> Rotation:
+        return Rotation.by(self.clock(window)[1][:, None], frequencies, gain)
+
+    def _readings(self, layers: Sequence[Layer], heads: int, group: int) -> Iterator[tuple[Reading, list[Reading]]]:
         """For each layer in turn, once it holds the new tokens: who reads the own pages, and who the shared ones."""
         cache, rows = self.cache, range(len(self.cache.rows))
         readers = self._readers(rows, len(rows), heads).unflatten(0, (len(rows), heads))
         owners, positions = torch.arange(len(rows) * heads).view(-1, heads), cache.positions[:, None, None]
-        bias = torch.where(self.visible, 0.0, HIDDEN)[:, None].repeat_interleave(group, dim=2)
-        shared = [self._shared_readings(number, own, heads, group) for number, own in enumerate(cache.shared)]
-        for layer, *others in zip(cache.layers, *shared, strict=True):
-            own = Reading(Pages(layer.keys, layer.values, owners, positions, bias), readers, bias)
+        biases = {window: self._own_bias(window, group) for window in {layer.window for layer in layers}}
+        shared = [self._shared_readings(number, own, layers, heads, group) for number, own in enumerate(cache.shared)]
+        for layer, held, *others in zip(layers, cache.layers, *shared, strict=False):
+            bias = biases[layer.window]
+            own = Reading(Pages(held.keys, held.values, owners, positions, bias), readers, bias)
             yield own, [reading for reading in others if reading.readers.numel()]
 
-    def _shared_readings(self, number: int, shared: Shared, heads: int, group: int) -> Iterator[Reading]:
+    def _own_bias(self, window: int | None, group: int) -> Tensor:
+        columns, visible = self.clock(window)[0], self.visible
+        if visible is None:
+            visible = _sees(columns[:, -self.packing.shape[1] :, None], columns[:, None], window)
+        return torch.where(visible, 0.0, HIDDEN)[:, None].repeat_interleave(group, dim=2)
+
+    def _shared_readings(
+        self, number: int, shared: Shared, layers: Sequence[Layer], heads: int, group: int
+    ) -> Iterator[Reading]:
         contexts = [row.contexts[number] for row in self.cache.rows]
         table = self._readers(contexts, len(shared.ends), heads)
         ends = torch.tensor([shared.ends[context] for context in contexts], device=self.positions.device)
-        is_amid = bool((self.packing.pad(self.positions, torch.inf) < ends[:, None]).any())
-        positions = torch.nn.functional.pad(self.positions, (0, 1), value=torch.inf)
-        for pages in shared.layers:
+        is_amid = bool((self.packing.pad(self.positions, torch.inf) < ends[:, None]).any())  # a token precedes a memory
+        for layer, pages in zip(layers, shared.layers, strict=False):
             readers, bias = table[pages.owners], pages.bias
-            if is_amid:  # some tokens stand before a memory, and must not see it
+            if is_amid or layer.window:
+                positions = torch.nn.functional.pad(self.clock(layer.window)[1], (0, 1), value=torch.inf)
                 asking = positions[readers // heads].repeat_interleave(group, dim=-1)
-                bias = torch.where(pages.positions <= asking[..., None], bias, HIDDEN)
+                cells = shared.in_tokens if layer.window and shared.in_tokens is not None else pages.positions
+                bias = torch.where(_sees(asking[..., None], cells, layer.window), bias, HIDDEN)
             yield Reading(pages, readers, bias)
 
     def _readers(self, contexts: Sequence[int], count: int, heads: int) -> Tensor:
@@ -97,10 +118,14 @@ class Pass:
         return queries.flatten(0, 1).to(self.positions.device)
 
 
+def _sees(asking: Tensor, cells: Tensor, window: int | None) -> Tensor:
+    return (cells <= asking) & (cells > asking - window) if window else cells <= asking
+
+
 def _attend_and_finish(
     layer: Layer, hidden: Tensor, query: Tensor, own: Reading, shared: list[Reading], wanted: Tensor | None
 ) -> Tensor:
-    attended = attend(query, layer.scale, own, shared)
+    attended = attend(query, layer.scale, own, shared, layer.cap)
     return layer.finish(hidden, attended) if wanted is None else layer.finish(hidden[wanted], attended[wanted])
 
 

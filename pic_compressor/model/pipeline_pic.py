@@ -26,8 +26,7 @@ class PicQuestionAnsweringPipeline(Pipeline):
         return super().__call__({"question": question, "context": context} if inputs is None else inputs, **options)
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        known = ("ratio", "slots", "max_new_tokens", "instruction", "focus")
-        return {}, {name: options[name] for name in known if name in options}, {}
+        return {}, options, {}  # `ask` refuses what it does not know
 
     def preprocess(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, dict) or inputs.get("question") is None or inputs.get("context") is None:

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature
 
 from .cache import MemoryCache, Text
+from .layout import Layout
 from .memory import Memory
 from .portable import Portable
 from .reader import Insertions, Reader
@@ -46,21 +47,27 @@ def to_inputs(rows: Sequence[Sequence[list[int] | Memory]], pad_id: int, device:
     return BatchFeature({"input_ids": input_ids, "attention_mask": attention_mask, **memory})
 
 
-def cache_for(reader: Reader, memory: Memories, cache: Any, lengths: list[int], new_tokens: int = 0) -> MemoryCache:
-    """`cache`, or a new one that holds `memory`, once it is known to have room for rows of these lengths."""
-    insertions = _to_insertions(memory, len(lengths), reader.layout.sink)
+def cache_for(reader: Reader, memory: Memories, cache: Any, rows: list[Text], new_tokens: int = 0) -> MemoryCache:
+    """`cache`, or a new one that holds `memory`, once it is known to have room for the rows' unread tokens."""
+    insertions = _to_insertions(memory, rows, reader.layout)
     if cache is None:
-        reader.check([[part for _, part in own] for own in insertions], [length + new_tokens for length in lengths])
+        reader.check([[part for _, part in own] for own in insertions], [len(row) + new_tokens for row in rows])
         return reader.open(insertions)
     if not isinstance(cache, MemoryCache):
         raise TypeError(f"cache takes what this model has returned, not a {type(cache).__name__}.")
-    if len(cache.rows) != len(lengths):
-        raise ValueError(f"The cache has {len(cache.rows)} rows, and the input {len(lengths)}.")
-    if memory is not None and list(map(tuple, insertions)) != [row.insertions for row in cache.rows]:
+    if cache.decoder not in (None, id(reader.model)):
+        raise ValueError("This cache was filled by another decoder.")
+    if len(cache.rows) != len(rows):
+        raise ValueError(f"The cache has {len(cache.rows)} rows, and the input {len(rows)}.")
+    if memory is not None and list(map(_memories, insertions)) != [_memories(row.insertions) for row in cache.rows]:
         raise ValueError("A cache keeps the memory that it began with, and cannot be given another.")
-    longest = max(row.end + length for row, length in zip(cache.rows, lengths, strict=True))
+    longest = max(held.end + len(row) for held, row in zip(cache.rows, rows, strict=True))
     check_sizes(reader.window, [], longest + new_tokens)
     return cache
+
+
+def _memories(insertions: Insertions) -> list[Memory]:
+    return [part for _, part in insertions if isinstance(part, Memory)]
 
 
 def for_each_row(memory: Any, rows: int) -> Sequence[Any]:
@@ -73,14 +80,15 @@ def for_each_row(memory: Any, rows: int) -> Sequence[Any]:
     return each
 
 
-def _to_insertions(memory: Any, rows: int, sink: list[int]) -> list[Insertions]:
-    """What each row reads beside its tokens. A bare memory comes first, after the sink."""
+def _to_insertions(memory: Any, rows: list[Text], layout: Layout) -> list[Insertions]:
+    """What each row reads beside its tokens."""
     insertions: list[Insertions] = []
-    for given in for_each_row(memory, rows):
+    for given, row in zip(for_each_row(memory, len(rows)), rows, strict=True):
         if isinstance(given, Placement):
             insertions.append(given.memories)
         elif isinstance(given, Memory):
-            insertions.append([(0, sink), (0, given)])
+            at, opening = layout.before_memory(row if isinstance(row, list) else [])
+            insertions.append([(at, opening), (at, given)])
         elif given is None:
             insertions.append([])
         else:

@@ -9,5 +9,7 @@ class Portable(ABC):  # noqa: B024
 
     @classmethod
     def __subclasshook__(cls, other: type) -> Any:
-        fields, other_fields = (list(getattr(kind, "__dataclass_fields__", ())) for kind in (cls, other))
-        return (cls.__name__ == other.__name__ and fields == other_fields) or NotImplemented
+        def outline(kind: type) -> tuple[str, list[str]]:
+            return kind.__name__, list(getattr(kind, "__dataclass_fields__", ()))
+
+        return outline(cls) in map(outline, other.__mro__) or NotImplemented

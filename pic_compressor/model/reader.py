@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .cache import MemoryCache, Part, Row, Shared, Text
-from .decoder import Stack
+from .decoder import Stack, count_positions
 from .fingerprint import fingerprint, weights_state
 from .layout import Layout
 from .memory import Memory
@@ -66,7 +66,7 @@ class Reader:
 
     @property
     def window(self) -> int:
-        return self.model.config.max_position_embeddings
+        return count_positions(self.model.config)
 
     def check(self, rows: Sequence[Sequence[Part]], reserved: Sequence[int]) -> None:
         """Refuse another decoder's memory, and a row that would not leave its `reserved` positions in the window."""
@@ -88,12 +88,16 @@ class Reader:
             placed = tuple(
                 (at + shift, part) for (at, part), shift in zip(insertions, shifts, strict=False) if _is_kv(part)
             )
-            opened.append(Row(tuple(insertions), contexts=(contexts.setdefault(placed, len(contexts)),)))
+            skips = tuple((at + len(memory), memory.num_tokens - len(memory)) for at, memory in placed)
+            opened.append(Row(tuple(insertions), contexts=(contexts.setdefault(placed, len(contexts)),), skips=skips))
         layers, like = self.stack.layers, self.model.get_input_embeddings().weight
-        if not any(contexts):
-            return MemoryCache(len(layers), [replace(row, contexts=()) for row in opened], [], like.device)
-        ends = [placed[-1][0] + len(placed[-1][1]) if placed else 0 for placed in contexts]
-        return MemoryCache(len(layers), opened, [Shared(place(list(contexts), layers, like), ends)], like.device)
+        shared = []
+        if any(contexts):
+            ends = [placed[-1][0] + len(placed[-1][1]) if placed else 0 for placed in contexts]
+            shared.append(Shared(place(list(contexts), self.stack, like), ends))
+        else:
+            opened = [replace(row, contexts=()) for row in opened]
+        return MemoryCache(len(layers), opened, shared, like.device, id(self.model))
 
     def prefill(self, rows: Sequence[Sequence[Part]]) -> MemoryCache:
         """A cache that has read each row's parts."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +12,15 @@ from .adapters import Adapters
 from .batch import SegmentBatch
 from .cache import MemoryCache
 from .configuration_pic import PicCompressorConfig
+from .draft import Draft
 from .hierarchy import MAX_DIRECT_RATIO, Corrector, shrink
-from .memory import Memory, Routes
+from .memory import Memory
 from .packing import batches
 from .passes import Observer, Pass
 from .reader import Reader
 from .salience import token_salience, word_means
 from .scorer import Scorer
-from .segments import BLOCK_CUTS, Segment, Tokens, block_spans, cut
+from .segments import BLOCK_CUTS, Segment, Tokens, cut
 
 SHALLOW_LAYERS = 6
 CPU_BATCH_TOKENS = 1024
@@ -38,7 +38,7 @@ def count_layers(config: PicCompressorConfig, source: Reader, default: int) -> i
 class Writer(nn.Module):
     """All that is trained to write memories. `reader` runs the frozen base over the text, and `target` reads them.
 
-    A subclass's `forward` turns a `SegmentBatch` into slots, laid out as in a `Memory`, and their routes or None.
+    A subclass's `forward` turns a `SegmentBatch` into what is `Written` for it.
     """
 
     rarity: Tensor
@@ -49,7 +49,7 @@ class Writer(nn.Module):
         super().__init__()
         self.config, self.reader, self.target, self.depth = config, source, target, depth
         self.sink_width, sizes = len(source.layout.sink), source.model.config
-        if config.segment_size + self.sink_width > (window := sizes.max_position_embeddings):
+        if config.segment_size + self.sink_width > (window := source.window):
             raise ValueError(
                 f"segment_size {config.segment_size:,} and the sink do not fit the base's window of {window:,}."
             )
@@ -83,37 +83,32 @@ class Writer(nn.Module):
         """One level of compression, with gradients."""
         if not texts:
             return []
-        identity = self.target.name, self.target.fingerprint
-        cuts = [self.segments(tokens, count) for tokens, count in zip(texts, slots, strict=True)]
-        widths = [sum(map(self.width, segments)) for segments in cuts]
-        pool, salience, routes = self._write_batches([segment for own in cuts for segment in own], sum(widths))
-        # Copies, so that one memory does not keep its whole batch alive.
-        pools = [pool] if len(texts) == 1 else [own.clone() for own in pool.split(widths, dim=-2)]
-        own_routes = [None] * len(texts) if routes is None else routes.split(widths)
-        return [
-            Memory(own, weights, block_spans(tokens, own_cut), len(tokens.ids), *identity, route)
-            for own, weights, tokens, own_cut, route in zip(
-                pools, salience.split(list(slots)), texts, cuts, own_routes, strict=True
-            )
+        identity, device = (self.target.name, self.target.fingerprint), self.reader.model.device
+        window = next((layer.window for layer in self.target.stack.layers if layer.window), 0)
+        drafts = [
+            Draft(tokens, self.segments(tokens, count), self.width, identity, self.target.model.dtype, window)
+            for tokens, count in zip(texts, slots, strict=True)
         ]
+        for jobs in tqdm(self._plan(drafts), desc="Compressing", delay=3, leave=False, disable=self.training or None):
+            contexts = [draft.latest(self.context_slots) for draft, _ in jobs]
+            batch = SegmentBatch([segment for _, segment in jobs], device, contexts)
+            for (draft, _), piece in zip(jobs, self(batch).by_segment(batch, self.width), strict=True):
+                draft.add(piece)
+        return [draft.finish() for draft in drafts]
 
-    def _write_batches(self, segments: list[Segment], width: int) -> tuple[Tensor, Tensor, Routes | None]:
-        """Every segment's slots, salience and routes."""
-        device, dtype = self.reader.model.device, self.target.model.dtype
-        limit = CPU_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
-        pool: Any = None
-        salience, routes, done = [], [], 0
-        groups = batches([len(segment.ids) for segment in segments], limit)
-        for group in tqdm(groups, desc="Compressing", delay=3, leave=False, disable=self.training or None):
-            batch = SegmentBatch(segments[group], device)
-            written, route = self(batch)
-            if pool is None:
-                pool = written.new_empty(*written.shape[:-2], width, written.shape[-1], dtype=dtype)
-            pool[..., done : done + written.shape[-2], :] = written
-            done += written.shape[-2]
-            salience.append(batch.block_max(batch.salience).cpu())
-            routes += [] if route is None else [route]
-        return pool, torch.cat(salience), Routes.join(routes) if routes else None
+    def _plan(self, drafts: list[Draft]) -> list[list[tuple[Draft, Segment]]]:
+        """The batches. A segment that attends to the memory before it waits for that, beside other texts' segments."""
+        rounds = [[(draft, segment) for draft in drafts for segment in draft.segments]]
+        if self.context_slots:
+            longest = max(len(draft.segments) for draft in drafts)
+            rounds = [[(d, d.segments[at]) for d in drafts if at < len(d.segments)] for at in range(longest)]
+        limit = CPU_BATCH_TOKENS if self.reader.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        return [jobs[group] for jobs in rounds for group in batches([len(segment.ids) for _, segment in jobs], limit)]
+
+    @property
+    def context_slots(self) -> int:
+        """As many as the config asks for, and as leave a segment room in the window."""
+        return min(self.config.context_slots, self.reader.window - self.sink_width - self.config.segment_size)
 
     def segments(self, tokens: Tokens, slots: int) -> list[Segment]:
         """The text cut into segments, and those into blocks."""
@@ -138,11 +133,15 @@ class Writer(nn.Module):
         self, batch: SegmentBatch, depth: int | None = None, observe: Observer | None = None
     ) -> MemoryCache:
         """The frozen base's keys and values in its first `depth` layers: a row for each segment, after the sink."""
-        cache = self.reader.open([()] * len(batch.segments))
-        self.reader.start_with_sink(cache)
-        context = Pass(cache, batch.tokens, self.sink_width + batch.offsets)
+        sink = self.reader.layout.sink
+        cache = self.reader.prefill([(sink,) if memory is None else (sink, memory) for memory in batch.contexts])
+        context = Pass(cache, batch.tokens, self.starts(cache)[batch.segment_of_token] + batch.offsets)
         context.run(self.reader.stack.layers[:depth], self.reader.embed(batch.ids), batch.ids[:0], observe)
         return cache
+
+    def starts(self, cache: MemoryCache) -> Tensor:
+        """The position of each segment's first token."""
+        return self.reader.tensor([row.position for row in cache.rows])
 
     def memory_tokens(self, batch: SegmentBatch) -> tuple[Tensor, Tensor]:
         """Their embeddings, and their positions in the segment: each is its block's mean, at the block's centre."""
@@ -155,7 +154,8 @@ class Writer(nn.Module):
         """Their last states, (slots, hidden), through the adapters and under the mask."""
         tokens, positions = self.memory_tokens(batch)
         stack, wanted = self.reader.stack, None if to_the_end else batch.ids[:0]
-        memory = Pass(cache, batch.slots, self.sink_width + positions, self.visible(batch, self.sink_width))
+        starts = batch.slots.pack(self.starts(cache)[:, None].expand(batch.slots.shape))
+        memory = Pass(cache, batch.slots, starts + positions, self.visible(batch, self.sink_width))
         layers, tokens = self.model.over(stack.layers[: self.depth]), tokens.to(self.reader.model.dtype)
         return stack.norm(memory.run(layers, tokens, wanted, observe, checkpoints=self.reader.checkpoints))
 

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from .batch import SegmentBatch, unit_rms
 from .configuration_pic import PicCompressorConfig
+from .draft import Written
 from .reader import Reader
 from .writer import SHALLOW_LAYERS, Writer, count_layers
 
@@ -19,9 +20,9 @@ class AnchoredWriter(Writer):
         super().__init__(config, source, target, count_layers(config, source, SHALLOW_LAYERS))
         self.converter = Converter(source.model.config.hidden_size, target.model.config.hidden_size, corrects=True)
 
-    def forward(self, batch: SegmentBatch) -> tuple[Tensor, None]:
+    def forward(self, batch: SegmentBatch) -> Written:
         states = self.read_memory_tokens(batch, self.read_segments(batch, self.depth))
-        return self.converter(states) + self._anchors(batch), None
+        return Written(self.converter(states) + self._anchors(batch))
 
     def _anchors(self, batch: SegmentBatch) -> Tensor:
         """Of several tokens that tie, the last."""
@@ -43,8 +44,8 @@ class PlainWriter(Writer):
         self.converter = Converter(sizes.hidden_size, target.model.config.hidden_size, corrects=False)
         self.memory_token = nn.Parameter(torch.randn(config.segment_size, sizes.hidden_size) * sizes.initializer_range)
 
-    def forward(self, batch: SegmentBatch) -> tuple[Tensor, None]:
-        return self.converter(self.read_memory_tokens(batch, self.read_segments(batch, self.depth))), None
+    def forward(self, batch: SegmentBatch) -> Written:
+        return Written(self.converter(self.read_memory_tokens(batch, self.read_segments(batch, self.depth))))
 
     def memory_tokens(self, batch: SegmentBatch) -> tuple[Tensor, Tensor]:
         return self.memory_token[batch.ranks], batch.segment_lengths + batch.ranks

@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 from .batch import SegmentBatch, unit_rms
 from .configuration_pic import PicCompressorConfig
+from .draft import Written
 from .reader import Reader
-from .rotation import Rotation
+from .states import SegmentStates
 from .writer import Writer
 
 
@@ -16,23 +17,25 @@ class PooledWriter(Writer):
 
     def __init__(self, config: PicCompressorConfig, source: Reader, target: Reader) -> None:
         layers, sizes = source.stack.layers, source.model.config
+        if source.stack.sliding:
+            raise ValueError(f"{source.name} has sliding layers, whose kv memories need form='selected'.")
         super().__init__(config, source, target, depth=len(layers), adapted=len(layers) - 1)
         shape = sizes.hidden_size, sizes.num_key_value_heads, layers[0].head_size, config.correction_rank
         self.writers = nn.ModuleList(Pooler(*shape) for _ in layers)
 
-    def forward(self, batch: SegmentBatch) -> tuple[Tensor, None]:
+    def forward(self, batch: SegmentBatch) -> Written:
         token_inputs: list[Tensor] = []
         memory_inputs: list[Tensor] = []
         cache = self.read_segments(batch, observe=lambda layer, hidden, inputs: token_inputs.append(inputs))
+        states = SegmentStates(cache, batch, self.reader.stack.layers, self.sink_width)
         self.read_memory_tokens(batch, cache, lambda layer, hidden, inputs: memory_inputs.append(inputs), False)
-        rows, columns, slots = batch.segment_of_token, self.sink_width + batch.offsets, []
-        for at, (layer, held, pool) in enumerate(
-            zip(self.reader.stack.layers, cache.layers, self.writers, strict=True)
-        ):
-            keys = Rotation.by(-columns[:, None], layer.frequencies)(held.keys[rows, :, columns])
-            states = torch.stack([keys, held.values[rows, :, columns]], dim=2).detach()
-            slots.append(pool(batch, states, token_inputs[at], memory_inputs[at]).permute(2, 1, 0, 3))
-        return torch.stack(slots), None
+        slots = [
+            pool(batch, states.take_all(at).permute(2, 1, 0, 3), token_inputs[at], memory_inputs[at]).permute(
+                2, 1, 0, 3
+            )
+            for at, pool in enumerate(self.writers)
+        ]
+        return Written(torch.stack(slots))
 
 
 class Pooler(nn.Module):

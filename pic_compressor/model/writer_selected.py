@@ -5,7 +5,6 @@ every token; most need almost none. So a segment's cells all compete for its slo
 as one token has.
 """
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -13,17 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .batch import RMS_EPSILON, SegmentBatch, unit_rms
-from .cache import MemoryCache, TokenLayer
 from .configuration_pic import PicCompressorConfig
-from .decoder import Layer
+from .draft import Written
 from .fingerprint import same_decoder
 from .gates import candidate_slots, choose
 from .hierarchy import Corrector
 from .memory import Memory, Routes
 from .passes import Observer
 from .reader import Reader
-from .rotation import Rotation
 from .segments import Segment
+from .states import SegmentStates
 from .writer import SHALLOW_LAYERS, Writer, count_layers
 
 FEATURES = 5
@@ -34,7 +32,7 @@ class SelectedWriter(Writer):
         super().__init__(config, source, target, count_layers(config, source, SHALLOW_LAYERS))
         layers, base = source.stack.layers, source.model.config
         heads = base.num_key_value_heads, layers[0].head_size
-        self.selector = Selector(base.hidden_size, len(layers), *heads, 2 * config.correction_rank)
+        self.selector = Selector(base.hidden_size, len(source.stack.compressed), *heads, 2 * config.correction_rank)
 
     @property
     def is_soft(self) -> bool:
@@ -48,28 +46,30 @@ class SelectedWriter(Writer):
         """Corrections belong to one decoder's heads, so another decoder's memory shrinks without them."""
         return self.selector.correct_further if same_decoder(memory.fingerprint, self.target.fingerprint) else None
 
-    def forward(self, batch: SegmentBatch) -> tuple[Tensor, Routes]:
-        selector = self.selector
+    def forward(self, batch: SegmentBatch) -> Written:
+        selector, stack = self.selector, self.reader.stack
         token_codes: list[Tensor] = []
         layers, heads = selector.head_score.shape
-        cache = self.read_segments(batch, observe=selector.token_encoder(token_codes))
+        cache = self.read_segments(batch, observe=selector.token_encoder(stack.compressed, token_codes))
+        states = SegmentStates(cache, batch, stack.layers, self.sink_width)
         codes = torch.stack(token_codes) + selector.memory_codes(batch, self.read_memory_tokens(batch, cache))
         scores = selector.scores(batch, codes[..., :heads])
         kept, gates = choose(batch, scores, self.is_soft)
         tokens, owners = kept.nonzero().unbind(1)  # in the text's order
 
-        rows, columns = batch.segment_of_token, self.sink_width + batch.offsets
+        rows = batch.segment_of_token
         ratios = scores.new_tensor([len(segment.ids) / segment.slots for segment in batch.segments])[rows]
-        stack = self.reader.stack.layers
-        cells = selector.cells(cache, stack, codes[..., heads:], strength(ratios), rows, columns, tokens, owners)
+        cells = selector.cells(states, stack.compressed, codes[..., heads:], strength(ratios), tokens, owners)
+        recent = torch.stack([states.take_all(layer) for layer in stack.sliding]) if stack.sliding else None
 
         def deal(numbers: Tensor) -> Tensor:
+            """Cells fill the (layers, heads, slots) pool in turn. Only `routes` says which head each belongs to."""
             return numbers.unflatten(0, (-1, layers, heads)).movedim(0, 2)
 
         places = (batch.first_slots[rows] + ((batch.offsets + 0.5) / ratios - 0.5))[tokens]
         own_gates = None if gates is None else deal(gates[kept])
         routes = Routes(deal(owners).short(), deal(places), deal(scores.detach()[kept]).half(), own_gates)
-        return deal(cells).permute(0, 3, 1, 2, 4), routes
+        return Written(deal(cells).permute(0, 3, 1, 2, 4), routes, recent)
 
 
 def token_features(batch: SegmentBatch) -> Tensor:
@@ -114,12 +114,14 @@ class Selector(nn.Module):
         self.up = nn.Parameter(torch.zeros(layers, rank, heads * 2 * head_size))
         self.scale, self.shift = (nn.Parameter(torch.zeros(layers * heads, 2, head_size)) for _ in range(2))
 
-    def token_encoder(self, codes: list[Tensor]) -> Observer:
-        """Adds each layer's input to `codes` as (tokens, heads + rank), so that no pass keeps whole states."""
-        weights = torch.cat([self.token_score, self.token_down], dim=1).unbind()
+    def token_encoder(self, layers: Sequence[int], codes: list[Tensor]) -> Observer:
+        """Adds the input of each of `layers` to `codes` as (tokens, heads + rank), and keeps no whole state."""
+        weights = dict(zip(layers, torch.cat([self.token_score, self.token_down], dim=1).unbind(), strict=True))
         has_gradients = torch.is_grad_enabled()
 
         def encode(layer: int, hidden: Tensor, inputs: Tensor) -> None:
+            if layer not in weights:
+                return
             inputs = inputs.to(weights[layer].dtype)
             squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square() / inputs.shape[-1]
             with torch.set_grad_enabled(has_gradients):
@@ -141,29 +143,21 @@ class Selector(nn.Module):
 
     def cells(
         self,
-        cache: MemoryCache,
-        layers: Sequence[Layer],
+        held: SegmentStates,
+        layers: Sequence[int],
         codes: Tensor,
         strengths: Tensor,
-        rows: Tensor,
-        columns: Tensor,
         tokens: Tensor,
         owners: Tensor,
     ) -> Tensor:
-        """The cells of `tokens` in the heads `owners`, corrected and free of position: (cells, 2, head size).
-
-        `rows` and `columns` say where each token lies in the cache, which is used up a layer at a time.
-        """
+        """The cells of `tokens` in the heads `owners`, corrected: (cells, 2, head size)."""
         heads, order = self.head_score.shape[1], owners.argsort(stable=True)
         counts = torch.bincount(owners // heads, minlength=len(layers)).tolist()
         adjustments = torch.stack([self.scale, self.shift], dim=1).split(heads)
-        turn_back = functools.cache(functools.partial(Rotation.by, -columns))
         cells = []
         for at, (own, code, up) in enumerate(zip(order.split(counts), codes.unbind(), self.up.unbind(), strict=True)):
-            token, head, frequencies = tokens[own], owners[own] % heads, layers[at].frequencies
-            held, cache.layers[at] = cache.layers[at], TokenLayer()
-            keys, values = (x.detach()[rows[token], head, columns[token]].float() for x in (held.keys, held.values))
-            states = torch.stack([turn_back(frequencies).at(token)(keys), values], dim=1)
+            token, head = tokens[own], owners[own] % heads
+            states = held.take(layers[at], token, head)
             low_rank = (code @ up).view(-1, *states.shape[1:]).index_select(0, token * heads + head)
             scale, shift = adjustments[at].index_select(0, head).unbind(1)
             change = scale * states + sizes(states) * (low_rank + shift)

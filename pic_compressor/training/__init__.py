@@ -1,5 +1,6 @@
 """Training a compressor: examples for each objective, and the trainer."""
 
+from ..model.focus_heads import find_focus_heads
 from .examples import (
     Mix,
     PicCollator,
@@ -9,7 +10,6 @@ from .examples import (
     qa_examples,
     sample_examples,
 )
-from .focus_heads import find_focus_heads
 from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
 from .replies import add_replies, question_examples
 from .salience import fit_salience

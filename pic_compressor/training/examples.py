@@ -93,14 +93,16 @@ def qa_examples(
     """
     rng, end, examples = random.Random(mix.seed), model.tokenizer.eos_token_id, []
     # After a lead, an answer starts with a space, and so with the very token that the context has.
-    space = " " if instruction is None and model.config.lead_length else ""
+    quote = model.config.answer_ends if instruction is None else ""
+    has_lead = model.config.lead_length or (model.config.answer_opening and not model.config.prompt_length)
+    space = " " if instruction is None and has_lead and not quote else ""
     for group in mix.groups(len(passages), rng):
         members = rng.sample(passages[group], len(passages[group]))
         for first in range(0, max(len(passage.questions) for passage in members), MAX_QUESTIONS):
             asked = [passage for passage in members if passage.questions[first:]]
             questions = [q for passage in asked for q in passage.questions[first : first + MAX_QUESTIONS]]
             tree = model.question_tree([question.text for question in questions], instruction)
-            answers = [[*model.layout.ids(space + question.answers[0]), end] for question in questions]
+            answers = [[*model.layout.ids(space + question.answers[0] + quote), end] for question in questions]
             texts = [passage.text for passage in asked]
             context = ["\n\n".join(texts)] if rng.random() < 0.5 else texts
             branches = list(zip(tree.branches, answers, strict=True))

@@ -1,11 +1,13 @@
 """The model as an ordinary causal language model: logits, loss, a cache, and transformers' own tools."""
 
+import copy
+
 import pytest
 import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, Cache, DynamicCache, TextIteratorStreamer, pipeline
+from transformers import AutoModelForCausalLM, Cache, DynamicCache, GenerationConfig, TextIteratorStreamer, pipeline
 
 from pic_compressor import PicCompressorModel
 from pic_compressor.model import reader
@@ -171,3 +173,36 @@ def test_float16_reads_a_memory_whose_keys_have_huge_biases():
     memory = model.compress(tiny.text(30), ratio=1)
     with torch.no_grad():
         assert model(torch.tensor([[9, 40]]), memory=memory).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_a_memory_opens_the_first_users_turn_of_a_chat_that_is_already_templated(model, memories, system):
+    ids = model.tokenizer.apply_chat_template([*system, {"role": "user", "content": "Why?"}], return_tensors="pt")
+    placed = model.prepare_inputs([*system, {"role": "user", "content": [memories[0], "Why?"]}], False)
+    assert_close(model(**ids, memory=memories[0]).logits, model(**placed).logits)
+
+
+def test_a_prompts_own_start_token_is_not_read_twice(base):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.bos_token = "<|im_start|>"
+    model = PicCompressorModel(tiny.PicCompressorConfig(base_model=base), tokenizer=tokenizer)
+    memory, ids = model.compress("a mill"), model.layout.ids("the river")
+    with_start, without = (model(torch.tensor([own]), memory=memory).logits for own in ([1, *ids], ids))
+    assert_close(with_start[:, 1:], without, **CLOSE)
+
+
+def test_a_copy_of_a_cache_goes_on_apart_and_no_other_decoder_reads_it(base, model, memories):
+    first = model.generate(torch.tensor([[9, 40]]), memory=memories[0], **steps(2))
+    caches = copy.deepcopy(first.cache), first.cache
+    one, other = (model.generate(first.sequences, cache=cache, memory=memories[0], **steps(3)) for cache in caches)
+    assert_close(one.logits, other.logits)
+    with pytest.raises(ValueError, match="deepcopy"):
+        model.generate(first.sequences, cache=first.cache)
+    with pytest.raises(ValueError, match="another decoder"):
+        tiny.make_model(base)(torch.tensor([[9]]), cache=first.cache)
+
+
+def test_ask_follows_a_generation_config(model, memories):
+    assert model.ask("Who?", memories[0], generation_config=GenerationConfig(max_new_tokens=3)) == model.ask(
+        "Who?", memories[0], 3
+    )

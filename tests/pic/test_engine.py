@@ -51,6 +51,14 @@ def test_replies_that_join_and_leave_a_batch_equal_generate_alone(model):
             assert [update.scored.logprob for update in own if update.scored] == pytest.approx(logprobs, abs=2e-4)
 
 
+def test_a_decoder_with_sliding_layers_is_served_as_it_generates():
+    decoder = tiny.make_decoder("gemma2", sliding_window=40)
+    config = tiny.PicCompressorConfig(segment_size=24, context_slots=16)
+    test_replies_that_join_and_leave_a_batch_equal_generate_alone(
+        tiny.PicCompressorModel(config, decoder, tiny.make_tokenizer())
+    )
+
+
 def test_a_step_is_one_pass_and_goes_on_during_a_long_compression(model, monkeypatch):
     engine, events, read, gate = Engine(model), [], model.reader.read, threading.Event()
     endless = dict(max_tokens=300, logit_bias={2: -100})

@@ -77,7 +77,6 @@ def test_the_cpu_default_is_float32_whatever_the_base_stores(tmp_path):
     [
         (GPT2Config(), "is a gpt2 model"),
         (AutoConfig.for_model("qwen2", quantization_config={"quant_method": "awq"}), r"quantised \(awq\)"),
-        (AutoConfig.for_model("qwen2", use_sliding_window=True, max_window_layers=1), "sliding-window"),
         (AutoConfig.for_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic rotary"),
     ],
 )
@@ -107,5 +106,7 @@ def test_the_pipeline_compresses_then_answers(checkpoint):
     expected = {"answer": model.ask("Who?", memory, 4), "tokens": memory.num_tokens, "slots": len(memory)}
     assert answer(question="Who?", context=TEXT, ratio=2, max_new_tokens=4) == expected
     assert answer([{"question": "Who?", "context": memory}] * 2, max_new_tokens=4, batch_size=2) == [expected] * 2
+    with pytest.raises(ValueError, match="raito"):
+        answer(question="Who?", context=TEXT, raito=2)
     with pytest.raises(ValueError, match="a question and a context"):
         answer(question="Who?")

@@ -74,8 +74,8 @@ def test_any_damage_is_named(model, tmp_path):
 def test_a_newer_format_and_other_safetensors_are_named(model, checkpoint, tmp_path):
     model.compress("a mill").save(path := tmp_path / "a.memory")
     with safe_open(path, "pt") as file:
-        save_file(load_file(path), tmp_path / "b", {**file.metadata(), "version": "3"})
-    with pytest.raises(ValueError, match="format 3.*Upgrade"):
+        save_file(load_file(path), tmp_path / "b", {**file.metadata(), "version": "99"})
+    with pytest.raises(ValueError, match="format 99.*Upgrade"):
         model.load_memory(tmp_path / "b")
     with pytest.raises(ValueError, match="not a PIC memory"):
         model.load_memory(Path(checkpoint, "model.safetensors"))

@@ -1,0 +1,132 @@
+"""Teaches a selector which cells to keep, without labels or training: a ridge regression onto the oracle's scores."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import cached_assets_path
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .card import record_stage, round_weights
+from .focus_heads import find_focus_heads
+from .oracle import Oracle
+from .samples import OPENINGS, Progress, write_samples
+from .segments import segment_edges
+from .tensor_file import read_tensors, write_tensors
+
+CALIBRATION_VERSION = 1  # raise it when the method changes, so that no stale result is reused
+CALIBRATED_SETTINGS: dict[str, Any] = {
+    "context_slots": 128,
+    "answer_opening": 'The answer is "',
+    "system_prompt": "You answer questions from the text that you are given.",
+}
+SAMPLES, SAMPLE_TOKENS = len(OPENINGS), 256
+MIN_TOKENS = 16
+WRITING_COST, FOCUS_COST = 0.6, 0.1  # of writing the samples and of finding the heads, beside judging the samples
+RIDGES = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)  # for each token
+
+
+def calibrate(model: Any, data: str | Sequence[str] | None = None) -> None:
+    """Fit an untrained model's scores on about 8,000 tokens of `data`, or of text that its decoder writes."""
+    if model.config.form != "selected":
+        raise ValueError("Calibration chooses among keys and values: it needs carrier='kv' and form='selected'.")
+    samples = None if data is None else _cut_samples(model, [data] if isinstance(data, str) else data)
+    file = _cache_file(model, samples)
+    try:
+        fitted, facts = read_tensors(file, "calibration", CALIBRATION_VERSION)
+        _apply(model, fitted)
+        model.config.focus_heads = json.loads(facts["focus_heads"])
+    except (OSError, ValueError):
+        fitted, facts = _fit(model, samples)
+        with suppress(OSError, ValueError):  # without a cache the next call is only slower
+            file.unlink(missing_ok=True)
+            write_tensors(file, "calibration", CALIBRATION_VERSION, (fitted, facts))
+    source = "text that the decoder wrote" if data is None else None
+    record_stage(model, {"objective": "calibration", "data": source, "tokens": int(facts["tokens"])})
+
+
+def _apply(model: Any, fitted: dict[str, Tensor]) -> None:
+    model.compressor.selector.load_state_dict(fitted, strict=False)
+    round_weights(model)
+
+
+def _cache_file(model: Any, samples: list[list[int]] | None) -> Path:
+    key = json.dumps([CALIBRATION_VERSION, model.fingerprint, model.layout.sink, model.layout.turn_end, samples])
+    return cached_assets_path("brillm-pic", subfolder="calibrations") / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _cut_samples(model: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Pieces from all over the texts. Only as much is tokenised as may be needed."""
+    span = 8 * SAMPLE_TOKENS  # characters
+    runs = [(text, at) for text in map(_check_text, texts) for at in range(0, len(text), span)]
+    pieces = []
+    for text, at in runs[:: max(1, len(runs) // (8 * SAMPLES))]:
+        tokens = model.layout.tokenize(text[at : at + span])
+        edges = segment_edges(tokens, SAMPLE_TOKENS)
+        pieces += [
+            tokens.ids[start:end] for start, end in zip(edges, edges[1:], strict=False) if end - start >= MIN_TOKENS
+        ]
+    if not pieces:
+        raise ValueError(
+            f"data holds no text of {MIN_TOKENS} tokens or more. Give the texts themselves, or leave it out."
+        )
+    count = min(len(pieces), round(len(pieces) * SAMPLES * SAMPLE_TOKENS / sum(map(len, pieces))))
+    return [pieces[number * len(pieces) // count] for number in range(count)]
+
+
+def _check_text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"data takes a text or a list of texts, not of {type(text).__name__}.")
+    return text
+
+
+def _fit(model: Any, samples: list[list[int]] | None) -> tuple[dict[str, Tensor], dict[str, str]]:
+    judged = sum(map(len, samples)) if samples else SAMPLES * SAMPLE_TOKENS
+    total = judged * (1 + FOCUS_COST + (0 if samples else WRITING_COST))
+    shape = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
+    with tqdm(total=total, desc=f"Calibrating {model.decoder_name}, once", bar_format=shape, mininterval=1) as bar:
+        oracle, regression = Oracle(model.reader), Regression()
+        length = min(SAMPLE_TOKENS, oracle.longest)
+        samples = samples or write_samples(model, length, Progress(bar, WRITING_COST))
+        for ids in samples:
+            regression.add(*oracle(ids[:length]))
+            bar.update(len(ids))
+        weights, means = regression.solve()
+        unused = torch.zeros_like(model.compressor.selector.shared_score)
+        fitted = {"token_score": weights.half(), "head_score": (means - means.mean()).half(), "shared_score": unused}
+        _apply(model, fitted)
+        find_focus_heads(model, list(map(model.layout.text, samples)))
+        bar.update(total - bar.n)
+    return fitted, {"tokens": str(regression.tokens), "focus_heads": json.dumps(model.config.focus_heads)}
+
+
+class Regression:
+    """The normal equations of every layer. Each sample is centred, as the selector centres a segment's scores."""
+
+    def __init__(self) -> None:
+        self.sums: list[Tensor] = []
+        self.tokens = 0
+
+    def add(self, inputs: Tensor, targets: Tensor) -> None:
+        """(layers, tokens, hidden) and (layers, tokens, heads)"""
+        x, y = (own - own.mean(dim=1, keepdim=True) for own in (inputs, targets))
+        terms = [x.mT @ x, x.mT @ y, y.square().sum(dim=(1, 2)), targets.sum(dim=1)]
+        self.sums = [total.add_(term) for total, term in zip(self.sums, terms, strict=True)] if self.sums else terms
+        self.tokens += inputs.shape[1]
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        """Weights (layers, heads, hidden), and each head's mean. Generalised cross-validation picks each ridge."""
+        weights, ridges = [], self.tokens * torch.tensor(RIDGES, dtype=torch.float64)[:, None]
+        for xx, xy, yy in zip(*self.sums[:3], strict=True):
+            spectrum, basis = torch.linalg.eigh(xx.cpu().double())
+            along, inverses = basis.T @ xy.cpu().double(), 1 / (spectrum + ridges)
+            explained = (along.square().sum(dim=1) * inverses * (2 - spectrum * inverses)).sum(dim=1)
+            freedom = (self.tokens - (spectrum * inverses).sum(dim=1)).clamp(min=1)
+            best = ((float(yy) - explained) / freedom.square()).argmin()
+            weights.append((basis @ (inverses[best, :, None] * along)).T.float())
+        return torch.stack(weights), self.sums[3].cpu() / self.tokens
