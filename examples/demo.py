@@ -29,7 +29,7 @@ def main(text: str, questions: dict[str, str]) -> None:
     model.ask("What is this?", model.compress("A warm-up, so that neither side pays for the first call."))
 
     with tempfile.TemporaryDirectory() as folder:
-        store = pic_compressor.MemoryStore(folder, model)
+        store = pic_compressor.MemoryStore(folder, model, budget=float("inf"))
         _, compression = timed(store.add, "document", text)
         memory = store.get("document")
         ratio = memory.num_tokens / len(memory)

@@ -33,7 +33,7 @@ def load_document(path: str | os.PathLike[str]) -> Document:
         path: The file. All but text need the `documents` extra.
 
     Returns:
-        Its `text`, and `notes` on what could not be read.
+        Its `text`, `notes` on what could not be read, and the characters at which a PDF's `pages` start.
 
     Raises:
         EmptyFile: It holds no text.

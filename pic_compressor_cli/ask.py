@@ -8,9 +8,9 @@ from pic_compressor.model.focus import LONG_TOKENS, is_long
 from pic_compressor.model.segments import count_slots
 from pic_compressor.model.window import check_sizes
 from pic_compressor.store import Answer
-from pic_compressor.store.folders import is_store, sync
+from pic_compressor.tasks.messages import is_general
 
-from .index import report
+from .index import name_sources, read_folder
 from .inputs import compress_inputs, load_model, read_inputs
 from .options import AskOptions
 from .terminal import printable, say, show
@@ -37,9 +37,9 @@ def run(options: AskOptions) -> None:
         for name, text in texts.items():
             store.add(printable(name), text)
         answer = ask_store(store, options, is_kept=False)
-        if answer.sources or options.method == "retrieve":
+        if answer.sources or options.method == "retrieve" or not (options.instruction or is_general(options.question)):
             return show_answer(answer)
-        say("No segment shares a word with the question, so the whole text is read.")
+        say("No segment matches the question, so the whole text is read.")
         may_focus = False
 
     # To compress a text is to read it, so for one question that pays only where the text is long.
@@ -81,14 +81,8 @@ def whole(
 def ask_folder(options: AskOptions) -> Answer:
     if len(options.files) > 1 or options.method == "whole" or options.slots is not None:
         raise ValueError("A folder or store is searched alone: it takes no other input, --method whole or --slots.")
-    model = load_model(options)
-    if is_store(options.files[0]):
-        return ask_store(MemoryStore(options.files[0], model, options.ratio), options)
-    store = MemoryStore(None, model, options.ratio, compress=False)
-    report(sync(store, options.files))
-    if not len(store):
-        raise ValueError(f"{options.files[0]} holds no file that could be read.")
-    return ask_store(store, options, is_kept=False)
+    store = read_folder(options.files[0], load_model(options), options.ratio)
+    return ask_store(store, options, is_kept=store.path is not None)
 
 
 def ask_store(store: MemoryStore, options: AskOptions, is_kept: bool = True) -> Answer:
@@ -100,8 +94,6 @@ def ask_store(store: MemoryStore, options: AskOptions, is_kept: bool = True) -> 
 
 def show_answer(answer: Answer) -> None:
     if not answer.sources:
-        raise ValueError("Nothing matches the question: no document shares a word with it.")
+        raise ValueError(answer.text)
     show(answer.text)
-    for source in answer.sources:
-        caveat = " (a stored copy: the file is out of reach)" if source.out_of_reach else ""
-        say(f"Source: {source.document_id}, characters {source.start} to {source.end}{caveat}")
+    name_sources(answer.sources)

@@ -9,6 +9,7 @@ from pic_compressor.model.saving import claim
 from pic_compressor.model.tensor_file import check_destination
 from pic_compressor.store.folders import is_store
 
+from .index import name_sources, read_folder
 from .inputs import load_model, read_inputs
 from .options import ChatOptions
 from .terminal import say, show
@@ -49,9 +50,12 @@ def open_chat(options: ChatOptions) -> Chat:
         return chat
     if options.document == "-":
         raise ValueError("Standard input carries the messages, so the document must be a file.")
-    if options.document and is_store(options.document):
+    if options.document and Path(options.document).is_dir():
+        if options.history and not is_store(options.document):
+            raise ValueError(f"To keep a --history, index {options.document} first, and chat about the store.")
         model = load_model(options)
-        return Chat(model, options.system, MemoryStore(options.document, model), options.budget, options.ratio)
+        store = read_folder(options.document, model, None if is_store(options.document) else options.ratio)
+        return Chat(model, options.system, store, options.budget, options.ratio)
     document = read_inputs([options.document])[0] if options.document else None
     return Chat(load_model(options), options.system, document, options.budget, options.ratio)
 
@@ -70,6 +74,8 @@ def reply(chat: Chat, message: str, options: ChatOptions) -> None:
                 show(piece, end="")
     except KeyboardInterrupt:
         say("", "(dropped)")
+        chat.sources = []
     show("")
+    name_sources(chat.sources, None if isinstance(chat.document, MemoryStore) else options.document)
     if options.history:
         chat.save(options.history)

@@ -12,8 +12,9 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from pic_compressor import MemoryStore
-from pic_compressor.store.folders import Changes, finish, is_store, make_plan, read_files
+from pic_compressor import MemoryStore, PicCompressorModel
+from pic_compressor.store import Source
+from pic_compressor.store.folders import Changes, finish, is_store, make_plan, read_files, sync
 
 from .inputs import load_model
 from .options import IndexOptions
@@ -34,15 +35,18 @@ def run(options: IndexOptions) -> None:
     model = load_model(replace(options, device=options.device or str(state.device)))
     with state.main_process_first():
         rebuild = options.rebuild and state.is_main_process
-        store = MemoryStore(options.store, model, options.ratio, options.bits, budget, rebuild, compress=False)
+        settings = options.ratio, options.bits, budget, rebuild
+        store = MemoryStore(options.store, model, *settings, compress=False, embedder=options.embedder)
     if options.remove:
         return state.on_main_process(remove)(store, options.files)
 
     failure = update(store, options.files, state)
     if failure and not len(store):
         raise ValueError(failure)
+    store.embed_missing(state.process_index, state.num_processes)
+    limit = store.cache if store.budget is None else store.budget
     needed, free = store.missing_bytes(), shutil.disk_usage(options.store).free
-    if store.budget is None and needed > free:
+    if limit is None and needed > free:
         raise ValueError(
             f"The memories need {size(needed)} of disk, and {size(free)} are free. The texts are stored; "
             "give a --budget, within which memories are made on first use."
@@ -50,11 +54,11 @@ def run(options: IndexOptions) -> None:
     if state.is_main_process:
         say(
             f"The new memories will take {size(needed)} of disk, of {size(free)} free."
-            if store.budget is None
-            else f"Memories are made on first use, within {size(store.budget)}; the rest would take {size(needed)}."
+            if limit is None
+            else f"Memories are made on first use, within {size(limit)}; the rest would take {size(needed)}."
         )
     state.wait_for_everyone()
-    if store.budget is None:
+    if limit is None:
         store.compress_missing(state.process_index, state.num_processes)
     state.wait_for_everyone()
     if state.is_main_process:
@@ -84,6 +88,25 @@ def update(store: MemoryStore, names: list[str], state: PartialState) -> str | N
     if names and not (changes.added or changes.replaced or changes.unchanged or is_clean_removal):
         return f"Nothing was indexed: {', '.join(names)} holds no file that could be read."
     return None
+
+
+def read_folder(name: str, model: PicCompressorModel, ratio: float | None) -> MemoryStore:
+    """The store in that folder, or else a temporary one of its files."""
+    if is_store(name):
+        return MemoryStore(name, model, ratio)
+    store = MemoryStore(None, model, ratio)
+    report(sync(store, [name]))
+    if not len(store):
+        raise ValueError(f"{name} holds no file that could be read.")
+    return store
+
+
+def name_sources(sources: list[Source], document: str | None = None) -> None:
+    """`document` stands for their ids, where all are of one file."""
+    for source in sources:
+        place = [f"page {source.page}"] * bool(source.page) + [f'under "{source.heading}"'] * bool(source.heading)
+        where = ", ".join([document or source.document_id, *place, f"characters {source.start} to {source.end}"])
+        say(f"Source: {where}" + " (a stored copy: the file is out of reach)" * source.out_of_reach)
 
 
 def report(changes: Changes) -> None:

@@ -77,7 +77,10 @@ class IndexOptions(ModelOptions):
 
     files: list[str] = option("files and folders; none are needed to rebuild a store or finish it", MISSING, nargs="*")
     store: str = option("the store's folder", "pic-store")
-    budget: str | None = option("disk for the store, such as 2GB or none; memories are then made on first use")
+    budget: str | None = option("disk for the store, such as 2GB; none keeps every memory (default: 100MB of them)")
+    embedder: str | None = option(
+        "finds meanings; none searches words alone (default: english)", choices=("english", "multilingual", "none")
+    )
     bits: int | None = option("for each stored number (default: 8)", choices=(8, 16))
     remove: bool = option("remove these documents, or all from these folders, and add nothing", False)
     rebuild: bool = option("compress the stored texts again, for this model, ratio and bits", False)
@@ -87,10 +90,10 @@ class IndexOptions(ModelOptions):
 class ChatOptions(ModelOptions):
     """Talk with the model within a fixed budget, optionally about a document.
 
-    An empty input (Ctrl-D) ends it. Ctrl-C drops the reply that is being written.
+    An empty input (Ctrl-D) ends it. Ctrl-C drops the reply that is being written. Sources go to standard error.
     """
 
-    document: str | None = option("a file, saved memory or store", MISSING, nargs="?")
+    document: str | None = option("a file, saved memory, folder or store", MISSING, nargs="?")
     history: str | None = option("a file from which the chat resumes, and to which it is saved after each reply")
     system: str | None = option("the system prompt")
     budget: int | None = option("the most positions that the decoder reads (default: 2048)")

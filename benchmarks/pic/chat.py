@@ -33,7 +33,7 @@ FACTS = [
     ("My sister works as a pilot.", "What does my sister work as?", "pilot"),
     ("My bicycle is yellow.", "What colour is my bicycle?", "yellow"),
 ]
-FACT_TURNS = (20, 50, 100, 200)
+FACT_TURNS = 200
 
 
 def exchanges(conversations: Sequence[Conversation]) -> list[tuple[str, str]]:
@@ -109,21 +109,18 @@ def next_replies(model: PicCompressorModel, held_out: list[Conversation], histor
 def early_facts(model: PicCompressorModel, held_out: list[Conversation], histories: int) -> dict[str, Any]:
     """The facts open each chat, in a different order. Each is asked for apart, and the asking is not recorded."""
     tree = Tree([], [model.layout.ids(question) + model.layout.turn_end for _, question, _ in FACTS])
-    found: dict[str, dict[int, int]] = {}
-    most = 0
+    replies: dict[str, list[str]] = {"chat": [], "memory": [], "truncated": []}
     for number in range(histories):
         told = [(fact, "Thank you, I will remember that.") for fact, _, _ in FACTS[2 * number :] + FACTS[: 2 * number]]
         chat = Chat(model)
-        for exchange in (told + exchanges(held_out[number * len(held_out) // histories :]))[: FACT_TURNS[-1] // 2]:
+        for exchange in (told + exchanges(held_out[number * len(held_out) // histories :]))[: FACT_TURNS // 2]:
             chat.add(*exchange)
-            most = max(most, sum(map(len, prefix(model, chat.context("?")))))
-            for name, parts in views(chat).items() if len(chat.messages) in FACT_TURNS else ():
-                replies = model.continue_trees([parts], [tree], 24)
-                texts = [model.layout.text(reply).lower() for reply in replies]
-                right = sum(fact[2].lower() in text for fact, text in zip(FACTS, texts, strict=True))
-                own = found.setdefault(name, dict.fromkeys(FACT_TURNS, 0))
-                own[len(chat.messages)] += right
-    return {"asked": histories * len(FACTS), "found_by_turn": found, "budget": chat.budget, "most_positions": most}
+        replies["chat"] += [chat._generate(question, 24, {})[0] for _, question, _ in FACTS]
+        for name, view in {"memory": "chat", "truncated": "truncated"}.items():
+            replies[name] += map(model.layout.text, model.continue_trees([views(chat)[view]], [tree], 24))
+    wanted = [answer.lower() for _, _, answer in FACTS] * histories
+    found = {name: sum(a in text.lower() for a, text in zip(wanted, own, strict=True)) for name, own in replies.items()}
+    return {"asked": len(wanted), "turn": FACT_TURNS, "found": found, "replies": replies["chat"]}
 
 
 def timing(model: PicCompressorModel, held_out: list[Conversation]) -> dict[str, Any]:

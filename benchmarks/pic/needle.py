@@ -44,8 +44,8 @@ def main() -> None:
     reader = AnswerCache(model, default_cache(), MAX_NEW_TOKENS)
     with tempfile.TemporaryDirectory() as scratch:
         # Each store compresses a segment when it is first read, and again only if the fact has changed it.
-        store = MemoryStore(Path(scratch, "segments"), model, compress=False)
-        coarse = MemoryStore(Path(scratch, "coarse"), model, SEGMENT_RATIO, compress=False)
+        store = MemoryStore(Path(scratch, "segments"), model, budget=float("inf"), compress=False)
+        coarse = MemoryStore(Path(scratch, "coarse"), model, SEGMENT_RATIO, budget=float("inf"), compress=False)
         for depth in tqdm(DEPTHS, desc="Depths"):
             for number, (fact, question, answer) in enumerate(FACTS):
                 text, paragraph = plant(book, depth, fact)

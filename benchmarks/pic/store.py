@@ -1,106 +1,165 @@
-"""Every passage in one store: answers beside the right passage as text, time to the first token, and scaling."""
+"""Every passage in one store: what is found and declined, the answers of `ask` and of a chat, disk, and scaling.
+
+`tuning` is `retrieval` on SQuAD's training articles, on which the search's weights and thresholds were chosen.
+"""
 
 import statistics
 import tempfile
+import time
+import tracemalloc
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import AutoModel
 
-from pic_compressor import MemoryStore, PicCompressorModel
+from pic_compressor import Chat, MemoryStore, PicCompressorModel
 from pic_compressor.data import Passage, load_passages
-from pic_compressor.evaluation import default_cache
-from pic_compressor.evaluation.answers import MAX_NEW_TOKENS, AnswerCache
-from pic_compressor.store.memory_store import READS
+from pic_compressor.evaluation.answers import sample_passages
+from pic_compressor.evaluation.metric import words
+from pic_compressor.evaluation.report import summarize
+from pic_compressor.store.terms import count_terms
+from pic_compressor.store.vectors import read_vectors, write_vectors
 
 from . import harness
-from .meters import seconds
+from .fidelity import holds
+
+PARTS = ("tuning", "retrieval", "answers", "scale")
+SETUPS: dict[str, dict[str, Any]] = {
+    "default": {"embedder": "english"},
+    "unranked": {"embedder": "english", "rerank": False},
+    "words": {"embedder": "none"},
+    "multilingual": {"embedder": "multilingual"},
+}
+REWORDED = Path(__file__).with_name("reworded.json")
+STRIDE = 400  # paragraphs of SQuAD's training set: about ten articles
+LARGE = 100_000
+Asked = dict[str, list[tuple[str, str | None]]]  # for each kind, questions with the document that answers them
 
 
-def fill(store: MemoryStore, passages: Sequence[Passage], first: int = 0) -> MemoryStore:
-    for name, passage in enumerate(passages, start=first):
-        store.add(str(name), passage.text)
+def fill(store: MemoryStore, passages: Sequence[Passage]) -> MemoryStore:
+    for name, passage in enumerate(passages):
+        if str(name) not in store:
+            store.add(str(name), passage.text)
     return store
 
 
-def answers(store: MemoryStore, passages: Sequence[Passage], read: str) -> list[list[str]]:
-    """What `store.ask` gives, with the questions that retrieve the same segments asked together."""
-    questions = [question.text for passage in passages for question in passage.questions]
-    hits = [tuple((s.document_id, s.start) for s in store.retrieve(question, "text")[1]) for question in questions]
-    groups = [indices for key, indices in harness.grouped(hits).items() if key]
-    cache, given = AnswerCache(store.model, default_cache(), MAX_NEW_TOKENS), [""] * len(questions)
-    groups.sort(key=lambda indices: len(hits[indices[0]]))
-    for at in range(0, len(groups), harness.CHUNK):
-        chunk = groups[at : at + harness.CHUNK]
-        contexts = [store.retrieve(questions[indices[0]], read)[0] for indices in chunk]
-        asked = [[questions[index] for index in indices] for indices in chunk]
-        for indices, own in zip(chunk, cache.ask(asked, [c[0] if len(c) == 1 else c for c in contexts]), strict=True):
-            for index, text in zip(indices, own, strict=True):
-                given[index] = text
-    remaining = iter(given)
-    return [[next(remaining) for _ in passage.questions] for passage in passages]
-
-
-def recall(model: PicCompressorModel, passages: Sequence[Passage], folder: Path) -> dict[str, float]:
-    store = fill(MemoryStore(folder, model, compress=False), passages)
-    found = [
-        [source.document_id == str(name) for source in store.retrieve(question.text, "text")[1]]
-        for name, passage in enumerate(passages)
-        for question in passage.questions
-    ]
-    shares = {"first": sum(any(own[:1]) for own in found), "read": sum(map(any, found))}
-    return {"questions": len(found), **{name: round(100 * count / len(found), 1) for name, count in shares.items()}}
-
-
-def quality(model: PicCompressorModel, passages: Sequence[Passage], folder: Path) -> dict[str, Any]:
-    given, sizes = {"full_text": harness.answer(model, passages, list)}, {}
-    for bits, reads in {8: READS, 16: ("memory",)}.items():
-        store = fill(MemoryStore(folder / str(bits), model, bits=bits, compress=False), passages)
-        stated, before = store.missing_bytes(), store.nbytes
-        store.compress_missing()
-        sizes[bits] = {"stated_mb": round(stated / 1e6, 1), "taken_mb": round((store.nbytes - before) / 1e6, 1)}
-        given |= {f"{read}, {bits} bits": answers(store, passages, read) for read in reads}
-    return {"documents": len(passages), "disk": sizes, "conditions": harness.scored(passages, given)}
-
-
-def timing(model: PicCompressorModel, passages: Sequence[Passage], folder: Path) -> dict[str, Any]:
-    """The small store holds every tenth passage. It is indexed before and after the large one."""
-    few = passages[::10]
-    small, large, again = (MemoryStore(folder / name, model) for name in ("small", "large", "again"))
-    model.ask("Who?", model.compress("A warm-up."), 1)
-    indexing = [seconds(partial(fill, *job)) for job in ((small, few), (large, passages), (again, few))]
-    cases = {"small store": small.ask, "large store": large.ask} | {r: partial(large.ask, read=r) for r in READS}
-    times: dict[str, list[float]] = {name: [] for name in (*cases, "right passage")}
-    for passage in few:
-        question = passage.questions[0].text
-        for name, ask in cases.items():
-            times[name].append(seconds(partial(ask, question, 1)))
-        times["right passage"].append(seconds(partial(model.ask, question, passage.text, 1)))
+def questions(passages: Sequence[Passage], reworded: dict[str, str], others: Sequence[Passage]) -> Asked:
+    """A reworded question counts only if it shares no term with its passage."""
+    unshared = {n: q for n, q in reworded.items() if not count_terms(q) & count_terms(passages[int(n)].text)}
     return {
-        "documents": [len(few), len(passages)],
-        "tokens": [sum(len(model.layout.ids(passage.text)) for passage in own) for own in (few, passages)],
-        "indexing_seconds": [round(value, 2) for value in indexing],
-        "first_token_seconds": {name: round(statistics.median(own), 3) for name, own in times.items()},
+        "literal": [(passage.questions[0].text, str(name)) for name, passage in enumerate(passages)],
+        "reworded": [(question, name) for name, question in unshared.items()],
+        "absent": [(passage.questions[0].text, None) for passage in others],
     }
+
+
+def search(store: MemoryStore, asked: Asked) -> dict[str, Any]:
+    """In percent: the questions whose right document comes `first`, and those that are `answered`, not declined."""
+    scores, times = {}, []
+    for kind, own in asked.items():
+        first, answered = [], []
+        for question, name in own:
+            start = time.process_time()
+            best = store.search(question, 1)
+            times.append(time.process_time() - start)
+            first.append([100.0 * any(source.document_id == name for source in best)])
+            answered.append([100.0 * any(source.score >= store.min_score for source in best)])
+        scores[kind] = {"first": first, "answered": answered}
+    timing = {"median": round(1000 * statistics.median(times), 1), "mean": round(1000 * statistics.mean(times), 1)}
+    return {**summarize(scores), "cpu_ms": timing}
+
+
+def retrieval(model: PicCompressorModel, passages: Sequence[Passage], asked: Asked, folder: Path) -> dict[str, Any]:
+    stores = {name: MemoryStore(folder / own["embedder"], model, **own) for name, own in SETUPS.items()}
+    setups = {name: search(fill(store, passages), asked) for name, store in stores.items()}
+    return {"documents": len(passages), "questions": {kind: len(own) for kind, own in asked.items()}, "setups": setups}
+
+
+def answers(store: MemoryStore, passages: Sequence[Passage], count: int) -> dict[str, Any]:
+    """Every chat is asked one question."""
+    model, sample = store.model, sample_passages(passages, count)
+    given = {
+        "full_text": harness.answer(model, sample, list),
+        "ask": [[store.ask(question.text).text for question in passage.questions] for passage in sample],
+        "chat": [[Chat(model, document=store).send(q.text, 40) for q in passage.questions] for passage in sample],
+    }
+    held = {
+        name: [
+            [100.0 * holds(words(text), q.answers) for q, text in zip(passage.questions, texts, strict=True)]
+            for passage, texts in zip(sample, own, strict=True)
+        ]
+        for name, own in given.items()
+    }
+    shares = summarize({name: {"holds": own} for name, own in held.items()})
+    return {**harness.sizes(sample), "conditions": harness.scored(sample, given), "replies": shares}
+
+
+def enlarge(store: MemoryStore, copies: int) -> None:
+    """Repeats the store's rows, which takes seconds where adding and embedding as much text would take an hour."""
+    with store._database.writing() as connection:
+        (step,) = connection.execute("SELECT max(id) FROM segments").fetchone()
+        vectors = [pair for ids, block in read_vectors(connection) for pair in zip(ids.tolist(), block, strict=True)]
+        connection.execute("CREATE TEMP TABLE shifts (by)")
+        connection.executemany("INSERT INTO shifts VALUES (?)", [(step * copy,) for copy in range(1, copies)])
+        for statement in (
+            "INSERT INTO documents (id, name) SELECT id + by, name || '/' || by FROM shifts, documents",
+            "INSERT INTO texts (document, text) SELECT document + by, text FROM shifts, texts",
+            """INSERT INTO segments (id, document, start, end, slots, terms)
+                SELECT id + by, document + by, start, end, slots, terms FROM shifts, segments""",
+            "DROP INDEX postings_by_segment",  # which only removal uses
+            "INSERT INTO postings SELECT term, segment + by, count FROM postings CROSS JOIN shifts ORDER BY 1, 2",
+            "UPDATE revision SET number = number + 1",
+        ):
+            connection.execute(statement)
+        write_vectors(connection, {id + step * copy: vector for copy in range(1, copies) for id, vector in vectors})
+
+
+def scale(model: PicCompressorModel, passages: Sequence[Passage], asked: Asked, folder: Path) -> dict[str, Any]:
+    """Without the ranker, whose time does not depend on the store's size."""
+    store, few = fill(MemoryStore(folder, model, rerank=False), passages), {"literal": asked["literal"][::3]}
+    with store._database.reading() as connection:
+        (segments,) = connection.execute("SELECT count(*) FROM segments").fetchone()
+    disk = store.nbytes / sum(len(passage.text.encode()) for passage in passages)
+    small, copies = search(store, few)["cpu_ms"], int(np.ceil(LARGE / segments))
+    enlarge(store, copies)
+    tracemalloc.start()
+    store.search("The first search loads the vectors.")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    times = [small, search(store, few)["cpu_ms"]]
+    sizes = {"disk_over_text": round(disk, 1), "peak_mb": round(peak / 1e6)}
+    return {"segments": [segments, segments * copies], "cpu_ms": times, **sizes}
 
 
 def main() -> None:
     parser = harness.options(__doc__, "store", harness.XQUAD)
     parser.add_argument("--chinese", default="google/xquad:xquad.zh", help="for retrieval alone")
-    parser.add_argument("--parts", nargs="+", choices=("quality", "timing"), default=("quality", "timing"))
+    parser.add_argument("--squad", default="rajpurkar/squad", help="for tuning, and for subjects that the store lacks")
+    parser.add_argument("--questions", type=int, default=60, help="that are answered")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     model, passages = AutoModel.from_pretrained(options.model), load_passages(options.data, "validation")
-    result: dict[str, Any] = {}
+    squad, reworded = load_passages(options.squad, "train"), harness.load(REWORDED)
+    asked = questions(passages, reworded["test"], squad[100::STRIDE] + squad[210::STRIDE])
     with tempfile.TemporaryDirectory() as scratch:
-        if "quality" in options.parts:
-            languages = {"English": passages, "Chinese": load_passages(options.chinese, "validation")}
-            result["recall"] = {name: recall(model, own, Path(scratch, name)) for name, own in languages.items()}
-            result["quality"] = quality(model, passages, Path(scratch))
-        if "timing" in options.parts:
-            result["timing"] = timing(model, passages, Path(scratch))
-    harness.save(options.json, harness.load(options.json) | result)
+        english = Path(scratch, "english")
+        for part in sorted(options.parts, key=PARTS.index):
+            if part == "tuning":
+                own = [passage for at in range(0, len(squad), STRIDE) for passage in squad[at : at + 5]][:240]
+                tuned = questions(own, reworded["tuning"], squad[150::STRIDE] + squad[270::STRIDE])
+                result = retrieval(model, own, tuned | {"literal": tuned["literal"][::3]}, Path(scratch, "tuning"))
+            elif part == "retrieval":
+                result = retrieval(model, passages, asked, Path(scratch))
+                chinese = load_passages(options.chinese, "validation")
+                store = fill(MemoryStore(None, model, embedder="none"), chinese)  # as the default searches Chinese
+                result["chinese"] = search(store, {"literal": questions(chinese, {}, [])["literal"]})
+            elif part == "answers":
+                result = answers(fill(MemoryStore(english, model), passages), passages, options.questions)
+            else:
+                result = scale(model, passages, asked, english)
+            harness.save(options.json, harness.load(options.json) | {part: result})
 
 
 if __name__ == "__main__":

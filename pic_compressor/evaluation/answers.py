@@ -21,7 +21,7 @@ from .conditions import conditions, describe_setting
 from .metric import AnswerMatch
 from .report import Scores, summarize
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 MAX_NEW_TOKENS = 32
 
 

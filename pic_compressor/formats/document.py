@@ -12,10 +12,14 @@ class EmptyFile(ValueError):
 
 @dataclass
 class Document:
-    """A file's text, and what its reader should know of it, such as "pages 2 to 4 hold no text"."""
+    """A file's text, and what its reader should know of it, such as "pages 2 to 4 hold no text".
+
+    `pages` are the characters at which a PDF's pages start.
+    """
 
     text: str
     notes: list[str] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list, compare=False)
 
 
 def shown(name: object) -> str:

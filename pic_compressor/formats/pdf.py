@@ -6,7 +6,7 @@ import threading
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import pypdfium2 as pdfium
@@ -34,13 +34,16 @@ def read(data: bytes, name: str) -> Document:
         raise ValueError(f"{name} is an XFA form, whose pages hold only a placeholder. Print it to a new PDF.")
     blank = [number for number, page in enumerate(pages, 1) if not page]
     garbled = [number for number, page in enumerate(pages, 1) if len(UNMAPPED.findall(page)) > len(page) / 10]
-    text = markup.paragraphs(UNMAPPED.sub(" ", page) for page in pages)
+    # Words are joined over the whole text, in which a form feed, that no page holds, parts the pages.
+    pages = _join_broken_words(UNMAPPED.sub(" ", "\f".join(pages)).translate(LIGATURES)).split("\f")
+    text = markup.paragraphs(pages)
     if not text:
         raise EmptyFile(f"{name} holds no text. If it is a scan, put it through OCR first.")
     notes = [f"{_pages_hold(blank)} no text"] if blank else []
     notes += [f"{_pages_hold(garbled)} letters that their font does not name, and may need OCR"] if garbled else []
     notes += ["the files attached to it were not read"] if attachments else []
-    return Document(_join_broken_words(text.translate(LIGATURES)), notes)
+    sizes = (len(page) + len("\n\n") if page.strip() else 0 for page in pages[:-1])
+    return Document(text, notes, list(accumulate(sizes, initial=0)))
 
 
 def _pages(pdf: pdfium.PdfDocument, name: str) -> list[str]:

@@ -1,5 +1,7 @@
 """Settings for the stock `generate`, which is the only decoding loop."""
 
+import re
+from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -110,6 +112,25 @@ def greedy_unless_asked(config: GenerationConfig, options: dict[str, Any]) -> di
     asked = options.get("generation_config")
     steering = [name for name, value in GREEDY.items() if getattr(config, name, None) not in (None, value)]
     return {name: GREEDY[name] for name in steering if getattr(asked, name, None) is None} | options
+
+
+class AnswerEnd(StoppingCriteria):
+    """Ends an answer before the decoder asks itself another question, and a short answer with its paragraph.
+
+    An `instruction` may rightly get many paragraphs, and one that asks for questions gets them.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], instruction: str | None) -> None:
+        ends = r"\n\s*Question:" + (r"|\n[^\S\n]*\n" if instruction is None else "")
+        wants_questions = re.search(r"questions|quiz|\bask|Question:", instruction or "", re.IGNORECASE)
+        self.decode, self.end = decode, re.compile("(?!)" if wants_questions else ends)
+
+    def text(self, ids: list[int]) -> str:
+        return self.end.split(self.decode(ids).lstrip(), maxsplit=1)[0].rstrip()
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        ended = [bool(self.end.search(self.decode(row).lstrip())) for row in input_ids.tolist()]
+        return torch.tensor(ended, device=input_ids.device)
 
 
 class SpareFinished(StoppingCriteria):

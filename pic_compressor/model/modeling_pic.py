@@ -28,7 +28,7 @@ from .checkpoint_folder import save_files
 from .configuration_pic import PicCompressorConfig
 from .decoder import exact_frequencies
 from .focus import Focus, focus_contexts, focus_rows, is_long
-from .generation import DECODER_OPTIONS, continue_rows, prepare_call
+from .generation import DECODER_OPTIONS, AnswerEnd, continue_rows, prepare_call
 from .hub import load, upload, write_checkpoint
 from .layout import INSTRUCTION, QUESTION_LEAD
 from .loading import check_options, open_readers
@@ -332,9 +332,10 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
             else:
                 rows.append(self.layout.context(parts))
                 trees.append(tree)
-        ends = self.config.answer_ends if instruction is None else ""
+        ends, end = self.config.answer_ends if instruction is None else "", AnswerEnd(self.layout.text, instruction)
+        options["stopping_criteria"] = [*(options.get("stopping_criteria") or ()), end]
         written = self.continue_trees(rows, trees, max_new_tokens, ends, **options)
-        answers = ("".join(takewhile(lambda letter: letter not in ends, self.layout.text(ids))) for ids in written)
+        answers = ("".join(takewhile(lambda letter: letter not in ends, end.text(ids))) for ids in written)
         return [[next(answers).strip() for _ in asked] for asked in questions]
 
     def focus(self, question: str, context: Context) -> Focus:

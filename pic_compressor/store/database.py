@@ -10,18 +10,17 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 FILE_NAME = "store.sqlite"
 PAGE_BYTES = 4096
 WAIT_SECONDS = 600
 ERASE_SECONDS = 10  # for readers to finish
 # SQLite zeroes a freed page, but can leave copies behind when it rearranges the rows within one. A page of padding
-# puts each text on pages of its own.
+# puts each text, its metadata and each block of vectors on pages of its own.
 SCHEMA = f"""
 CREATE TABLE settings (json TEXT NOT NULL);
 CREATE TABLE documents (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT UNIQUE NOT NULL, stamp TEXT,
-    segments INTEGER NOT NULL DEFAULT 0, terms INTEGER NOT NULL DEFAULT 0);
+    id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT UNIQUE NOT NULL, stamp TEXT);
 CREATE TABLE texts (
     document INTEGER PRIMARY KEY REFERENCES documents ON DELETE CASCADE,
     padding BLOB DEFAULT (zeroblob({PAGE_BYTES})), text TEXT NOT NULL);
@@ -37,6 +36,25 @@ CREATE TABLE memories (
     segment INTEGER PRIMARY KEY REFERENCES segments ON DELETE CASCADE, checksum INTEGER NOT NULL, data BLOB NOT NULL);
 CREATE TABLE uses (segment INTEGER PRIMARY KEY REFERENCES memories ON DELETE CASCADE, time INTEGER NOT NULL);
 CREATE INDEX uses_by_time ON uses (time)
+"""
+# A heading and a table's header are kept as spans of the text, so that no copy of them outlives it.
+ADDED_IN_2 = f"""
+ALTER TABLE documents ADD COLUMN pages TEXT NOT NULL DEFAULT '[]';
+ALTER TABLE segments ADD COLUMN page INTEGER;
+ALTER TABLE segments ADD COLUMN heading_start INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE segments ADD COLUMN heading_end INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE segments ADD COLUMN header_start INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE segments ADD COLUMN header_end INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE segments ADD COLUMN embedded INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX segments_to_embed ON segments (document) WHERE NOT embedded;
+CREATE TABLE metadata (
+    document INTEGER PRIMARY KEY REFERENCES documents ON DELETE CASCADE,
+    padding BLOB DEFAULT (zeroblob({PAGE_BYTES})), json TEXT NOT NULL);
+CREATE TABLE vectors (
+    block INTEGER PRIMARY KEY, padding BLOB DEFAULT (zeroblob({PAGE_BYTES})),
+    segments BLOB NOT NULL, data BLOB NOT NULL);
+CREATE TABLE revision (number INTEGER NOT NULL);
+INSERT INTO revision VALUES (0)
 """
 
 
@@ -74,7 +92,7 @@ class Database:
             connection.execute(f"PRAGMA {pragma}")
         connection.execute("BEGIN IMMEDIATE")
         if not self._version(connection):  # another process may have come first
-            for statement in SCHEMA.split(";"):
+            for statement in f"{SCHEMA};{ADDED_IN_2}".split(";"):
                 connection.execute(statement)
             connection.execute("INSERT INTO settings VALUES (?)", [json.dumps(settings)])
             connection.execute(f"PRAGMA user_version = {STORE_VERSION}")

@@ -1,15 +1,16 @@
-"""Documents as rows: cutting them into segments, keeping what an edit leaves alone, and finding them by BM25."""
+"""Documents as rows: cutting them into segments, and keeping what an edit leaves alone."""
 
 import json
-import math
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from .outline import Outline
 from .terms import count_terms
+from .vectors import write_vectors
 
 Cutter = Callable[[str], list[tuple[int, int, int]]]  # a text -> each segment's start, end and slots
-SATURATION, LENGTH_WEIGHT = 1.2, 0.75  # BM25's k1 and b
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,17 @@ class Segment:
     start: int
     end: int
     slots: int
+    page: int | None
     text: str
+    heading: str
+    header: str  # of the table in whose rows it starts
+    stamp: str | None
+    metadata: dict[str, Any]
+
+    @property
+    def searched(self) -> str:
+        """The text by which it is found."""
+        return "\n".join([*(lead for lead in (self.heading, self.header) if lead not in self.text), self.text])
 
 
 def read_text(connection: sqlite3.Connection, name: str) -> str | None:
@@ -27,13 +38,35 @@ def read_text(connection: sqlite3.Connection, name: str) -> str | None:
     return row and row[0]
 
 
+def read_metadata(connection: sqlite3.Connection, name: str) -> dict[str, Any]:
+    query = "SELECT json FROM documents JOIN metadata ON document = id WHERE name = ?"
+    row = connection.execute(query, [name]).fetchone()
+    return json.loads(row[0]) if row else {}
+
+
 def read_segments(connection: sqlite3.Connection, ids: list[int]) -> list[Segment]:
     """Those of `ids` that still exist, in that order."""
-    query = """SELECT s.id, name, start, end, slots FROM json_each(?) wanted
-        JOIN segments s ON s.id = wanted.value JOIN documents d ON d.id = document ORDER BY wanted.key"""
+    query = """SELECT s.id, name, start, end, slots, page, stamp, heading_start, heading_end, header_start, header_end
+        FROM json_each(?) wanted JOIN segments s ON s.id = wanted.value JOIN documents d ON d.id = document
+        ORDER BY wanted.key"""
     rows = connection.execute(query, [json.dumps(ids)]).fetchall()
-    texts = {name: read_text(connection, name) or "" for name in {row[1] for row in rows}}
-    return [Segment(id, name, start, end, slots, texts[name][start:end]) for id, name, start, end, slots in rows]
+    names = {row[1] for row in rows}
+    documents = {name: (read_text(connection, name) or "", read_metadata(connection, name)) for name in names}
+    segments = []
+    for id, name, start, end, slots, page, stamp, *spans in rows:
+        text, metadata = documents[name]
+        heading, header = text[spans[0] : spans[1]].strip(), text[spans[2] : spans[3]]
+        segments.append(Segment(id, name, start, end, slots, page, text[start:end], heading, header, stamp, metadata))
+    return segments
+
+
+def adjacent_segments(connection: sqlite3.Connection, segment: Segment) -> tuple[Segment | None, Segment | None]:
+    """The one before it and the one after."""
+    query = """SELECT other.id FROM segments own JOIN segments other USING (document)
+        WHERE own.id = ? AND (other.end = own.start OR other.start = own.end)"""
+    found = read_segments(connection, [id for (id,) in connection.execute(query, [segment.id])])
+    sides = {other.start < segment.start: other for other in found}
+    return sides.get(True), sides.get(False)
 
 
 def segments_of(connection: sqlite3.Connection, name: str) -> list[Segment]:
@@ -41,8 +74,9 @@ def segments_of(connection: sqlite3.Connection, name: str) -> list[Segment]:
     return read_segments(connection, [id for (id,) in connection.execute(query, [name])])
 
 
-def recut(old: list[Segment], text: str, cut: Cutter) -> list[tuple[int, int, int]]:
+def recut(old: list[Segment], outline: Outline, cut: Cutter) -> list[tuple[int, int, int]]:
     """Segments for an edited text. The unchanged ones at its start and end keep their edges, and so their memories."""
+    text = outline.text
     head, tail, start, end = [], [], 0, len(text)
     # One old segment is always cut again, so that words added at an edge join their sentence.
     for segment in old[:-1]:
@@ -59,42 +93,72 @@ def recut(old: list[Segment], text: str, cut: Cutter) -> list[tuple[int, int, in
             end = tail.pop()[1]
         else:
             start = head.pop()[0]
-    middle = cut(text[start:end]) if start < end else []
-    return [*head, *((start + first, start + last, slots) for first, last, slots in middle), *reversed(tail)]
+    sections = outline.sections(start, end) if start < end else []
+    middle = [(at + first, at + last, slots) for at, to in sections for first, last, slots in cut(text[at:to])]
+    return [*head, *middle, *reversed(tail)]
 
 
-def write_document(connection: sqlite3.Connection, name: str, text: str, stamp: str | None, cut: Cutter) -> None:
-    """Add or replace a document. A segment whose text it had before keeps its row."""
-    old = segments_of(connection, name)
+def write_document(
+    connection: sqlite3.Connection, name: str, text: str, stamp: str | None, pages: Sequence[int] | None, cut: Cutter
+) -> None:
+    """Add or replace a document. A segment whose text it had before keeps its row. So, with None, do its `pages`."""
+    old, before = segments_of(connection, name), read_text(connection, name)
     query = "INSERT INTO documents (name, stamp) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET stamp = excluded.stamp"
     connection.execute(query, [name, stamp])
-    (document,) = connection.execute("SELECT id FROM documents WHERE name = ?", [name]).fetchone()
+    document, old_pages = connection.execute("SELECT id, pages FROM documents WHERE name = ?", [name]).fetchone()
+    if pages is None:
+        pages = json.loads(old_pages) if text == before else []
+    connection.execute("UPDATE documents SET pages = ? WHERE id = ?", [json.dumps(list(pages)), document])
     connection.execute("INSERT OR REPLACE INTO texts (document, text) VALUES (?, ?)", [document, text])
     unused: dict[str, list[int]] = {}
     for segment in reversed(old):
         unused.setdefault(segment.text, []).append(segment.id)
-    for start, end, slots in recut(old, text, cut):
+    outline = Outline(name, text, pages)
+    for start, end, slots in recut(old, outline, cut):
         if same := unused.get(text[start:end]):
-            connection.execute("UPDATE segments SET start = ?, end = ? WHERE id = ?", [start, end, same.pop()])
-            continue
-        terms = count_terms(text[start:end])
-        query = "INSERT INTO segments (document, start, end, slots, terms) VALUES (?, ?, ?, ?, ?)"
-        id = connection.execute(query, [document, start, end, slots, terms.total()]).lastrowid
-        connection.executemany("INSERT INTO postings VALUES (?, ?, ?)", [(t, id, n) for t, n in terms.items()])
-    connection.executemany("DELETE FROM segments WHERE id = ?", [(id,) for ids in unused.values() for id in ids])
-    totals = "SELECT count(*), sum(terms) FROM segments WHERE document = :id"
-    connection.execute(f"UPDATE documents SET (segments, terms) = ({totals}) WHERE id = :id", {"id": document})
+            id: Any = same.pop()
+        else:
+            query = "INSERT INTO segments (document, start, end, slots, terms) VALUES (?, ?, ?, ?, 0)"
+            id = connection.execute(query, [document, start, end, slots]).lastrowid
+        place_segment(connection, id, start, end, outline)
+    delete_segments(connection, [id for ids in unused.values() for id in ids])
+    searched = {segment.id: segment.searched for segment in old}  # a new heading or header changes this alone
+    changed = [segment for segment in segments_of(connection, name) if searched.get(segment.id) != segment.searched]
+    write_vectors(connection, {segment.id: None for segment in changed if segment.id in searched})
+    for segment in changed:
+        index_terms(connection, segment)
 
 
-def rank(connection: sqlite3.Connection, question: str, limit: int) -> dict[int, float]:
-    """The best segments' ids with their scores. A segment that shares no term with the question is not among them."""
-    segments, terms = connection.execute("SELECT total(segments), total(terms) FROM documents").fetchone()
-    rarity = {}
-    for term in count_terms(question):
-        if found := connection.execute("SELECT count(*) FROM postings WHERE term = ?", [term]).fetchone()[0]:
-            rarity[term] = math.log(1 + (segments - found + 0.5) / (found + 0.5))
-    query = """SELECT segment, sum(asked.value * count * (:k + 1) / (count + :k * (1 - :b + :b * terms / :mean))) score
-        FROM json_each(:rarity) asked CROSS JOIN postings ON term = CAST(asked.key AS INTEGER)
-        JOIN segments s ON s.id = segment GROUP BY segment ORDER BY score DESC, segment LIMIT :limit"""
-    values = {"k": SATURATION, "b": LENGTH_WEIGHT, "mean": terms / max(segments, 1), "limit": limit}
-    return dict(connection.execute(query, {**values, "rarity": json.dumps(rarity)}))
+def write_metadata(connection: sqlite3.Connection, name: str, encoded: str) -> None:
+    (document,) = connection.execute("SELECT id FROM documents WHERE name = ?", [name]).fetchone()
+    connection.execute("DELETE FROM metadata WHERE document = ?", [document])
+    if encoded != "{}":
+        connection.execute("INSERT INTO metadata (document, json) VALUES (?, ?)", [document, encoded])
+
+
+def place_segment(connection: sqlite3.Connection, id: int, start: int, end: int, outline: Outline) -> None:
+    page, heading, header = outline.place(start, end)
+    query = """UPDATE segments SET (start, end, page, heading_start, heading_end, header_start, header_end)
+        = (?, ?, ?, ?, ?, ?, ?) WHERE id = ?"""
+    connection.execute(query, [start, end, page, *heading, *header, id])
+
+
+def index_terms(connection: sqlite3.Connection, segment: Segment) -> None:
+    terms = count_terms(segment.searched)
+    connection.execute("DELETE FROM postings WHERE segment = ?", [segment.id])
+    connection.executemany("INSERT INTO postings VALUES (?, ?, ?)", [(t, segment.id, n) for t, n in terms.items()])
+    connection.execute("UPDATE segments SET terms = ? WHERE id = ?", [terms.total(), segment.id])
+
+
+def delete_segments(connection: sqlite3.Connection, ids: list[int]) -> None:
+    """With their vectors. It starts a new revision of the store."""
+    write_vectors(connection, dict.fromkeys(ids))
+    connection.executemany("DELETE FROM segments WHERE id = ?", [(id,) for id in ids])
+    connection.execute("UPDATE revision SET number = number + 1")
+
+
+def delete_document(connection: sqlite3.Connection, name: str) -> bool:
+    """Whether there was one."""
+    query = "SELECT s.id FROM documents d JOIN segments s ON document = d.id WHERE name = ?"
+    delete_segments(connection, [id for (id,) in connection.execute(query, [name])])
+    return bool(connection.execute("DELETE FROM documents WHERE name = ?", [name]).rowcount)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -148,7 +149,8 @@ def _read_file(store: MemoryStore, file: Path, given: Path, old: Origin | None, 
         return
     before = store.text(name) if name in store and origin != old else None
     if origin != old:
-        store.add(name, document.text if document else before or "", origin.stamp, erase=False)
+        details: dict[str, Any] = {"pages": document.pages} if document else {}
+        store.add(name, document.text if document else before or "", origin.stamp, erase=False, **details)
     if document is None or document.text == before:
         changes.unchanged.append(name)
     else:

@@ -52,7 +52,8 @@ class Shelf:
                 row = connection.execute("SELECT checksum, data FROM memories WHERE segment = ?", [segment.id])
                 stored.update((segment.id, data) for checksum, data in row if zlib.crc32(data) == checksum)
         new = self._compress([segment for segment in segments if segment.id not in stored])
-        budget, totals = self.settings["budget"], accumulate(map(len, new.values()))
+        limits = [self.settings[name] for name in ("budget", "cache") if self.settings[name] is not None]
+        budget, totals = min(limits, default=None), accumulate(map(len, new.values()))
         fitting = {id: new[id] for id, total in zip(new, totals, strict=True) if budget is None or total <= budget}
         if fitting or (stored and budget is not None):
             with suppress(OSError):  # a busy or full store costs a later question some time, and this one nothing
@@ -88,8 +89,14 @@ class Shelf:
 
 
 def evict(connection: sqlite3.Connection) -> None:
-    """Drop the memories that were used longest ago, until the store is within its budget or has none."""
-    budget = read_settings(connection)["budget"]
+    """Drop the memories used longest ago, until they are within the cache and the store within its budget."""
+    budget, cache = map(read_settings(connection).get, ("budget", "cache"))
+
+    def is_over() -> bool:
+        if cache is not None:
+            return connection.execute("SELECT total(length(data)) FROM memories").fetchone()[0] > cache
+        return budget is not None and used_bytes(connection) > budget
+
     query = "DELETE FROM memories WHERE segment = (SELECT segment FROM uses ORDER BY time LIMIT 1)"
-    while budget is not None and used_bytes(connection) > budget and connection.execute(query).rowcount:
+    while is_over() and connection.execute(query).rowcount:
         pass

@@ -20,8 +20,13 @@ from ..model.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..model.segments import check_ratio, count_slots
 from ..model.tensor_file import read_tensors, write_tensors
-from ..store import MemoryStore
+from ..store import MemoryStore, Source
 from ..store.folders import is_store
+from ..store.memory_store import NO_MATCH
+from .grounding import Ground, Grounding
+from .loops import before_loop
+from .messages import PERSONAL, is_question, refers_back, wants_a_fact, wants_own_fact
+from .recall import Recall
 
 CHAT_VERSION = 1
 DEFAULT_BUDGET = 2048
@@ -30,6 +35,7 @@ MIN_BUDGET = 128
 MEMORY_SHARE = 1 / 2  # older turns and the document together
 DOCUMENT_SHARE = 1 / 4
 RECENT_SHARE = 1 / 8
+FACT_TOKENS = 32
 SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
@@ -39,14 +45,15 @@ class Chat:
     Args:
         model: the compressor, with the decoder that replies.
         system: the system prompt, which stays text.
-        document: what the conversation is about. A store, or a text too long for a quarter of the budget, is searched
-            for each message.
+        document: what the conversation is about. A text or a store is searched for each message, and a question on
+            which it has nothing is declined.
         budget: by default 2,048, or the decoder's window if that is less.
         ratio: at which turns are first compressed. Once their share is full, the memory is compressed again.
 
     Attributes:
         messages: every turn, as text.
         memory: the first `folded` of them.
+        sources: what was read of the document for the last reply.
 
     Example:
         >>> chat = Chat(model, system="Be brief.", document="The night ferry reaches Bergen at dawn.")
@@ -71,21 +78,10 @@ class Chat:
         self.memory: Memory | None = None
         self.folded = 0
         self._document_room = 0 if document is None else int(DOCUMENT_SHARE * self.budget)
-        self._source = self._open(document)
+        self.sources: list[Source] = []
+        self._grounding, self._recall = Grounding(model, document, self.ratio, self._document_room), Recall()
         self._begun = time.time_ns()
         self._versions: dict[Path, str] = {}  # of each file, as this chat last read or wrote it
-
-    def _open(self, document: str | Memory | MemoryStore | None) -> Memory | MemoryStore | None:
-        if isinstance(document, Memory):
-            document.check_decoder(self.model.decoder_name, self.model.fingerprint)
-            return self.model.compress(document, slots=self._document_room)
-        if not isinstance(document, str):
-            return document
-        if len(self.model.source_layout.ids(document)) <= self.ratio * self._document_room:
-            return self.model.compress(document, self.ratio)
-        store = MemoryStore(None, self.model, self.ratio, compress=False)
-        store.add("document", document)
-        return store
 
     def add(self, message: str, reply: str) -> None:
         """Record an exchange that has taken place, and compress the turns that are no longer recent."""
@@ -118,14 +114,34 @@ class Chat:
 
     def context(self, message: str, max_new_tokens: int | None = None) -> list[dict[str, Any]]:
         """The messages that the decoder reads to answer `message`, as `prepare_inputs` takes them."""
+        return self._context(message, *self._consult(message), max_new_tokens)
+
+    def _consult(self, message: str) -> tuple[Ground, list[int]]:
+        """What the document has on `message`, and where the earlier exchanges that it asks about start."""
         self.model.layout.check_text(message)
         if not message.strip():
             raise ValueError("The message is empty.")
+        ground, is_personal = self._grounding.find(message, self.messages), bool(PERSONAL.search(message))
+        if not is_question(message) or refers_back(message):
+            return ground, []
+        told = self._recall.find(self.messages, message, told_only=True)
+        if told and (is_personal or ground.is_lacking):  # "my" is the user's, whatever a document says of others
+            return Ground(ground.context, ground.sources), told
+        return ground, [] if self.document is not None else self._recall.find(self.messages, message, told_only=False)
+
+    def _context(
+        self, message: str, ground: Ground, recalled: list[int], max_new_tokens: int | None
+    ) -> list[dict[str, Any]]:
         room = self.budget - self._new_tokens(max_new_tokens)
-        about = self._about(message)
-        excess = self._positions(self._lay_out([*about, message])) - room
-        if excess <= 0:
-            return self._lay_out([*about, message])
+        about = [item for part in ground.context for item in (part, "\n\n")]
+        # Other turns only mislead a small decoder on a question that the document answers, or the user's own words.
+        is_told = wants_own_fact(message) and not any(is_question(self.messages[at]["content"]) for at in recalled)
+        is_found = bool(ground.sources) and is_question(message) and not refers_back(message)
+        is_alone = is_told if recalled else is_found
+        for first in range(len(recalled) + 1):  # what does not fit is left to the memory
+            turns = self._lay_out([*about, message], recalled[first:], is_alone)
+            if (excess := self._positions(turns) - room) <= 0:
+                return turns
         # A message too long to stand whole keeps its end, where the request usually is; the rest becomes memory.
         tokens = self.model.layout.tokenize(message)
         fits = len(tokens.ids) - excess
@@ -136,41 +152,59 @@ class Chat:
             )
         cut = tokens.starts[-(fits // 4)]
         head = [self.model.compress(message[:cut], slots=fits // 2)] if message[:cut].strip() else []
-        return self._lay_out([*about, *head, message[cut:]])
+        return self._lay_out([*about, *head, message[cut:]], [], is_alone)
 
     def _new_tokens(self, given: int | None) -> int:
         if given is not None and given < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {given}.")
         return given or int(RECENT_SHARE * self.budget)
 
-    def _about(self, message: str) -> list[str | Memory]:
-        """The document, or the part of it that the message matches, or failing that the latest message to match."""
-        memory = self._source
-        if isinstance(memory, MemoryStore):
-            store, asked = memory, [message, *(m["content"] for m in self.messages[-2:-8:-2] if m["content"].strip())]
-            found: Any = next(filter(None, (store.retrieve(text, read="memory")[0] for text in asked)), None)
-            memory = found and self.model.compress(Memory.join(found), slots=self._document_room)
-        return [] if memory is None else [memory, "\n\n"]
-
-    def _lay_out(self, content: list[str | Memory]) -> list[dict[str, Any]]:
-        turns: list[dict[str, Any]] = [*self.messages[self.folded :], {"role": "user", "content": content}]
-        if self.memory is not None:  # it holds whole turns with their markup, and ends where a user starts to speak
+    def _lay_out(self, content: list[str | Memory], recalled: list[int], is_alone: bool) -> list[dict[str, Any]]:
+        """Exchanges recalled from the memory stand before the recent ones, which they must not displace."""
+        again = [message for at in recalled if is_alone or at < self.folded for message in self.messages[at : at + 2]]
+        earlier = again if is_alone else again + self.messages[self.folded :]
+        turns: list[dict[str, Any]] = [*earlier, {"role": "user", "content": content}]
+        if self.memory is not None and not is_alone:  # it holds whole turns, and ends where a user starts to speak
             turns[0] = {"role": "user", "content": [self.memory, turns[0]["content"]]}
         return [*([{"role": "system", "content": self.system}] if self.system else []), *turns]
 
     def _positions(self, messages: list[dict[str, Any]]) -> int:
         return sum(map(len, self.model.layout.chat(messages, add_generation_prompt=True)))
 
-    def _generate(self, message: str, max_new_tokens: int | None, options: dict[str, Any]) -> str:
-        inputs = self.model.prepare_inputs(self.context(message, max_new_tokens))
+    def _generate(self, message: str, max_new_tokens: int | None, options: dict[str, Any]) -> tuple[str, list[Source]]:
+        (ground, recalled), limit = self._consult(message), self._new_tokens(max_new_tokens)
+        if ground.is_lacking:
+            return NO_MATCH, []
         if options.get("temperature") != 0 and any(map(options.get, SAMPLING_OPTIONS)):
             options = {"do_sample": True, **options}
         options = greedy_unless_asked(self.model.generation_config, options)
-        output = self.model.generate(**inputs, max_new_tokens=self._new_tokens(max_new_tokens), **options)
-        return self.model.layout.text(output[0, inputs["input_ids"].shape[1] :].tolist()).strip()
+        turns = self._context(message, ground, recalled, max_new_tokens)
+        # The task prompt finds a fact more often than a free reply does, but it follows no system prompt.
+        is_fact = ground.context and wants_a_fact(message) and not (recalled or self.system)
+        if is_fact and self._asked_positions(message, ground) + limit <= self.budget:
+            ending = self._ending(0, options)
+            reply = self.model.ask(message, ground.context, min(limit, FACT_TOKENS), focus=False, **ending)
+        else:
+            inputs = self.model.prepare_inputs(turns)
+            width = inputs["input_ids"].shape[1]
+            output = self.model.generate(**inputs, max_new_tokens=limit, **self._ending(width, options))
+            reply = self.model.layout.text(output[0, width:].tolist())
+        return before_loop(reply)[0].strip(), ground.sources
+
+    def _asked_positions(self, message: str, ground: Ground) -> int:
+        return sum(map(len, self.model.layout.context(ground.context))) + self.model.question_tree([message]).height
+
+    def _ending(self, width: int, options: dict[str, Any]) -> dict[str, Any]:
+        """`options`, with an end to a reply that loops. It starts after `width` tokens."""
+
+        def loops(ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+            texts = map(self.model.layout.text, ids[:, width:].tolist())
+            return torch.tensor([before_loop(text)[1] for text in texts], device=ids.device)
+
+        return options | {"stopping_criteria": StoppingCriteriaList([*options.get("stopping_criteria", ()), loops])}
 
     def send(self, message: str, max_new_tokens: int | None = None, **options: Any) -> str:
-        """Reply to `message`, and record the exchange.
+        """Reply to `message`, and record the exchange. `sources` then names what was read of the document.
 
         Args:
             max_new_tokens: the longest reply; by default an eighth of the budget.
@@ -179,7 +213,7 @@ class Chat:
         Example:
             >>> chat.send("My dog is called Pepper.", max_new_tokens=12)
         """
-        reply = self._generate(message, max_new_tokens, options)
+        reply, self.sources = self._generate(message, max_new_tokens, options)
         self.add(message, reply)
         return reply
 
@@ -195,13 +229,21 @@ class Chat:
         criteria = [*options.pop("stopping_criteria", ()), lambda *args, **kwargs: stop.is_set()]
         options.update(streamer=pieces, stopping_criteria=StoppingCriteriaList(criteria))
         with ThreadPoolExecutor(1) as worker:
-            reply = worker.submit(self._generate, message, max_new_tokens, options)
-            reply.add_done_callback(lambda _: pieces.text_queue.put(pieces.stop_signal))  # after an error too
+            result, written, sent = worker.submit(self._generate, message, max_new_tokens, options), "", ""
+            result.add_done_callback(lambda _: pieces.text_queue.put(pieces.stop_signal))  # after an error too
             try:
-                yield from filter(None, pieces)
+                for piece in pieces:
+                    written += piece
+                    if new := before_loop(written, is_whole=False)[0].lstrip()[len(sent) :]:
+                        sent += new
+                        yield new
             finally:
                 stop.set()
-        self.add(message, reply.result())
+        reply, sources = result.result()
+        if rest := reply[len(sent) :]:
+            yield rest
+        self.sources = sources
+        self.add(message, reply)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole conversation, with its memory and document. Of a store, only its path is kept.

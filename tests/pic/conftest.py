@@ -3,6 +3,7 @@ from transformers import AutoModel
 
 import pic_compressor
 from pic_compressor.model import loading
+from pic_compressor.store import memory_store
 
 from . import tiny
 
@@ -45,3 +46,15 @@ def one_decoder(shipped, monkeypatch):
         return shipped.decoder if is_plain and name == shipped.config.base_model else load(name, revision, options)
 
     monkeypatch.setattr(loading, "load_frozen", reuse)
+
+
+@pytest.fixture(autouse=True)
+def words_alone(request, monkeypatch):
+    """Tiny texts have no meaning to find. A test that takes `meanings` gets the true default."""
+    if "meanings" not in request.fixturenames:
+        monkeypatch.setattr(memory_store, "DEFAULT_EMBEDDER", "none")
+
+
+@pytest.fixture
+def meanings():
+    assert memory_store.DEFAULT_EMBEDDER == "english"

@@ -6,6 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 from pic_compressor import Chat, Memory, MemoryStore
+from pic_compressor.store.memory_store import NO_MATCH
+from pic_compressor.tasks.loops import before_loop
+from pic_compressor.tasks.messages import refers_back
 
 from . import tiny
 
@@ -128,7 +131,7 @@ def test_a_long_document_is_searched_for_each_message_and_its_follow_up(model):
     chat = Chat(model, document=tiny.text(900) + "\n\nThe zebra.")
     assert chat.context("Hello")[-1]["content"] == ["Hello"]
     chat.add("zebra?", "yes")
-    assert chat.context("Why?")[-1]["content"][0].spans == chat.context("zebra?")[-1]["content"][0].spans
+    assert repr(chat.context("Why?")[-1]["content"][:-1]) == repr(chat.context("zebra?")[-1]["content"][:-1]) != "[]"
 
 
 def test_what_cannot_fit_is_named(model):
@@ -136,3 +139,88 @@ def test_what_cannot_fit_is_named(model):
         Chat(model, budget=9000)
     with pytest.raises(ValueError, match="Raise the budget"):
         Chat(model, tiny.text(200), budget=128).send("a")
+
+
+def test_a_question_that_the_document_lacks_is_declined_unless_the_user_told_it(model):
+    chat = Chat(model, document="The zebra is by the mill.")
+    assert chat.send("What is my dog called?") == NO_MATCH != chat.send("Hello", 3) and not chat.sources
+    chat.add("My dog is called Pepper.", "Good.")
+    assert chat.send("What is my dog called?", 3) != NO_MATCH
+    chat.send("Where is the zebra?", 3)
+    assert [source.text for source in chat.sources] == [chat.document]
+
+
+def test_a_fact_is_answered_as_ask_answers_it(model):
+    (store := MemoryStore(None, model)).add("a", "The zebra is by the mill.")
+    chat = talk(Chat(model, document=store), 5)
+    assert "".join(chat.stream("Where is the zebra?", 5)) == store.ask("Where is the zebra?", 5).text
+
+
+def test_an_early_exchange_is_read_again_as_text(model):
+    chat = Chat(model)
+    chat.add("My locker is 583.", "Good.")
+    talk(chat, 30).add("What is my locker?", "No idea.")
+    assert [turn["content"] for turn in chat.context("What is my locker?")[-3:-1]] == ["My locker is 583.", "Good."]
+    assert "583" not in str(chat.context("What is my zebra?"))
+
+
+@pytest.mark.parametrize(
+    "message, follows",
+    [
+        ("When was it built?", True),
+        ("And what is the name of its captain?", True),
+        ("Why?", True),
+        ("Who signed that?", True),
+        ("When did Tesla get his patent?", False),
+        ("Where is the mill and when was it built?", False),
+        ("Who runs IT support?", False),
+    ],
+)
+def test_what_refers_back(message, follows):
+    assert refers_back(message) == follows
+
+
+@pytest.mark.parametrize(
+    "reply, kept",
+    [
+        ("It is under the MIT licence. It is free. " * 3, "It is under the MIT licence. It is free."),
+        ("".join(f"{n}. The mill is by the river.\n" for n in (1, 2, 3)), "1. The mill is by the river."),
+        ("No. No. It costs 4.80 in the north. It costs 4.85 in the north.", None),
+        ("```\nprint('a long line of code')\nprint('a long line of code')\n```", None),
+    ],
+)
+def test_a_reply_ends_before_it_repeats_itself_and_no_repeat_is_streamed(reply, kept):
+    assert before_loop(reply) == (kept or reply, kept is not None)
+    assert all((kept or reply).startswith(before_loop(reply[:at], False)[0]) for at in range(len(reply)))
+
+
+def forced(model, text):
+    """Options under which the decoder writes `text`, and the list of the steps that it took."""
+    ids, steps = [*model.layout.ids(text), model.tokenizer.eos_token_id], []
+
+    def force(_, scores):
+        steps.append(ids[len(steps)])
+        return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(steps[-1]), 0)
+
+    return {"logits_processor": [force]}, steps
+
+
+def test_a_loop_stops_the_decoder(model):
+    options, steps = forced(model, (sentence := "the mill was by the river. ") * 5)
+    assert "".join(Chat(model).stream("go", 60, **options)) == sentence.strip()
+    assert len(steps) <= 2 * len(model.layout.ids(sentence))
+
+
+@pytest.mark.parametrize(
+    "written, instruction, answer",
+    [
+        ("mill\n\nQuestion: What is the name of", None, "mill"),
+        ("\n\nnorth\nmill\n\nthe river and a bridge", None, "north\nmill"),
+        ("mill\n\nriver\nQuestion: What is it", "List them.", "mill\n\nriver"),
+        ("Question: a\nQuestion: b", "Write two questions.", "Question: a\nQuestion: b"),
+    ],
+)
+def test_an_answer_ends_where_it_should(model, written, instruction, answer):
+    options, steps = forced(model, written)
+    assert model.ask("Who?", "the mill", 60, instruction, **options) == answer
+    assert (model.tokenizer.eos_token_id in steps) == (answer == written)

@@ -82,7 +82,7 @@ def test_ask_focuses_on_a_long_memory_and_names_the_spans(run, base):
         ("ask a.txt Who? --ratio 0.5", "at least 1"),
         ("ask book.txt Who? --ratio 2", "Compressed at ratio"),
         ("ask book.txt Who? --uncompressed", "Compressed at ratio"),
-        ("ask book.txt Who? --method retrieve", "Nothing matches"),
+        ("ask book.txt Who? --method retrieve", "Nothing in the documents"),
         ("index", "no store in pic-store"),
         ("index missing", "No such file"),
         ("index torn.memory", "torn.memory is empty"),
@@ -128,6 +128,7 @@ def test_ask_searches_a_long_text_and_falls_back_on_its_hierarchy(run, checkpoin
     status, out, err = run("ask book.txt zebras? --model", checkpoint)
     start, end = map(int, re.search(r"Source: book.txt, characters (\d+) to (\d+)", err).groups())
     assert status == 0 and "zebra" in book[start:end] and "Source" not in out
+    assert run("ask book.txt quasars? --model", checkpoint)[:2] == (1, "")
     status, _, err = run("ask book.txt Who? --model", checkpoint)
     assert status == 0 and "whole text is read" in err and "compressed at ratio" in err
 
@@ -138,11 +139,13 @@ def test_index_states_the_disk_reports_bad_files_and_serves_ask_and_chat(run, ch
         Path("notes", name).write_bytes(data)
     status, _, err = run("index notes --model", checkpoint)
     assert status == 0 and "b.bin is not text" in err and "2 added" in err
-    assert err.index("memories will take") < err.index("holds 2 documents")
+    assert err.index("Memories are made on first use, within 100.0 MB") < err.index("holds 2 documents")
     assert "2 unchanged" in run("index notes --model", checkpoint)[2]
     stored, loose = (run(f"ask {own} --model", checkpoint) for own in ("pic-store zebra? --read text", "notes zebra?"))
     assert stored[:2] == loose[:2] and "z.md, characters 0 to 10" in stored[2]
-    assert run("chat pic-store --model", checkpoint, stdin=b"zebra?\n")[0] == 0
+    for folder in ("pic-store", "notes"):
+        assert "z.md, characters 0 to 10" in run(f"chat {folder} --model", checkpoint, stdin=b"zebra?\n")[2]
+    assert "memories will take" in run("index --budget none --model", checkpoint)[2]
     assert run("index notes/z.md --remove --model", checkpoint)[0] == 0
     assert run("ask pic-store zebra? --model", checkpoint)[:2] == (1, "")
 

@@ -92,17 +92,17 @@ def test_the_usage_page_runs(tmp_path, monkeypatch):
     [
         ("store", "answer.text", "1987"),
         ("serving", "answer", "Bergen"),
-        ("chat", "chat.messages[3]['content']", "Pepper"),
+        ("chat", "chat.messages[3]['content']", "1987"),
         ("long-texts", "repr(smaller)", "16 slots"),
     ],
 )
-def test_each_capabilitys_page_runs(tmp_path, monkeypatch, page, name, expected):
+def test_each_capabilitys_page_runs(meanings, tmp_path, monkeypatch, page, name, expected):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(snippets(ROOT / "docs" / f"pic-{page}.md")), scope := {})
     assert expected in eval(name, scope)
 
 
-def test_a_fact_is_found_in_a_long_document_from_memory(shipped, tmp_path):
+def test_a_fact_is_found_in_a_long_document_from_memory(shipped, meanings, tmp_path):
     store = pic_compressor.MemoryStore(tmp_path, shipped, compress=False)
     store.add("railway", (ROOT / "examples" / "lighthouse_railway.md").read_text())
     assert store.ask("When was the Skerrow Light Railway Company founded?").text == "1871"

@@ -38,7 +38,7 @@ def kv(checkpoint):
 
 @pytest.fixture
 def store(kv, tmp_path):
-    store = MemoryStore(tmp_path / "store", kv)
+    store = MemoryStore(tmp_path / "store", kv, budget=math.inf)
     for name, text in DOCUMENTS.items():
         store.add(name, text)
     return store
@@ -106,18 +106,21 @@ def test_a_weaker_form_reads_its_best_hit_as_text(base, tmp_path):
     assert store.retrieve("zebra")[0] == ["The zebra."]
 
 
-def test_scores_are_bm25(kv, tmp_path):
+def test_scores_of_words_alone_follow_bm25(kv, tmp_path):
     store, texts = MemoryStore(tmp_path, kv, compress=False), [tiny.text(1 + i % 5, i) for i in range(25)]
     for name, text in enumerate(texts):
         store.add(str(name), text)
     counts, expected = list(map(count_terms, texts)), Counter()
+    whole = 0
     mean = sum(own.total() for own in counts) / len(counts)
     for term in count_terms("copper mill 42"):
         having = {str(name): own for name, own in enumerate(counts) if term in own}
         for name, own in having.items():
-            rarity = math.log(1 + (25 - len(having) + 0.5) / (len(having) + 0.5))
+            rarity = math.log(1 + (100 - len(having) + 0.5) / (len(having) + 0.5))
             expected[name] += rarity * own[term] * 2.2 / (own[term] + 1.2 * (0.25 + 0.75 * own.total() / mean))
-    assert {hit.document_id: hit.score for hit in store.search("copper mill 42", 99)} == pytest.approx(dict(expected))
+        whole += rarity
+    scores = {name: 1 / (1 + math.exp(4.7 - 10 * score / whole)) for name, score in expected.items()}
+    assert {hit.document_id: hit.score for hit in store.search("copper mill 42", 99)} == pytest.approx(scores)
 
 
 def test_an_edit_compresses_only_its_own_segment(store, compressed):
@@ -263,8 +266,8 @@ def test_a_damaged_memory_is_made_again_and_other_damage_is_named(store, kv):
         other.execute("UPDATE memories SET data = zeroblob(99)")
     assert torch.equal(store.get("café").slots, before)
     with closing(sqlite3.connect(file)) as other:
-        other.execute("PRAGMA user_version = 2")
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        other.execute("PRAGMA user_version = 3")
+    with pytest.raises(ValueError, match="format 3.*Upgrade"):
         MemoryStore(store.path, kv)
     file.write_bytes(b"not a database" * 99)
     with pytest.raises(ValueError, match="damaged"):
@@ -286,11 +289,13 @@ def test_several_processes_share_the_indexing(checkpoint, kv, tmp_path):
         (tmp_path / f"{i}.txt").write_text(tiny.text(60, i))
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
     launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port()), "-m", "pic_compressor_cli"]
-    command = [*launch, "index", ".", "--model", checkpoint]
+    command = [*launch, "index", ".", "--budget", "none", "--model", checkpoint]
     done = subprocess.run(command, cwd=tmp_path, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, capture_output=True)
     assert done.returncode == 0 and done.stderr.count(b"5 added") == 1, done.stderr
     store = MemoryStore(tmp_path / "pic-store", kv)
-    assert len(store) == 5 and store.missing_bytes() == 0
+    assert len(store) == 5 and store.missing_bytes() == 0 and store.embedder == "english"
+    with closing(sqlite3.connect(store.path / "store.sqlite")) as file:
+        assert file.execute("SELECT min(embedded) FROM segments").fetchone() == (1,)
 
 
 def test_bad_calls_are_named(store, kv):
