@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from .outline import Outline
@@ -29,8 +30,10 @@ class Segment:
 
     @property
     def searched(self) -> str:
-        """The text by which it is found."""
-        return "\n".join([*(lead for lead in (self.heading, self.header) if lead not in self.text), self.text])
+        """The text by which it is found. A file's name often gives the subject that its rows or lines leave out."""
+        file = PurePath(self.document_id)
+        title = file.stem.replace("_", " ") if file.suffix or file.is_absolute() else ""
+        return "\n".join([*(lead for lead in (title, self.heading, self.header) if lead not in self.text), self.text])
 
 
 def read_text(connection: sqlite3.Connection, name: str) -> str | None:

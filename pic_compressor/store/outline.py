@@ -16,8 +16,10 @@ NOWHERE = (0, 0)
 MAX_HEADER = 2000  # characters; a longer first line is data
 FENCE_OR_HEADING = re.compile(r"^(?:(?P<fence>```|~~~).*|#{1,6} +(?P<title>\S.{0,200}))$", re.MULTILINE)
 TABLE = re.compile(r"^(?P<header>\|.*)\n\|[ :|]*-[-: |]*\r?$(?:\n\|.*)*", re.MULTILINE)
-# Where `#` starts a comment.
-CODE = re.compile(r"\.(pyi?|sh|bash|zsh|ps1|rb|pl|r|jl|tf|mk|cmake|ya?ml|toml|ini|cfg|conf|properties)", re.IGNORECASE)
+# Where `#` starts a comment, or is printed on a page.
+UNHEADED = re.compile(
+    r"\.(pdf|pyi?|sh|bash|zsh|ps1|rb|pl|r|jl|tf|mk|cmake|ya?ml|toml|ini|cfg|conf|properties)", re.IGNORECASE
+)
 SEPARATORS = ",;\t|"
 TITLE_LINES = 20  # at most so many stand above a CSV file's header
 
@@ -28,7 +30,7 @@ class Outline:
     def __init__(self, name: str, text: str, pages: Sequence[int] = ()) -> None:
         self.text, self.pages, suffix = text, pages, PurePath(name).suffix.lower()
         is_table = suffix in (".csv", ".tsv")
-        self._headings = [] if is_table or CODE.fullmatch(suffix) else list(_headings(text))
+        self._headings = [] if is_table or UNHEADED.fullmatch(suffix) else list(_headings(text))
         found = [(table.span("header"), table.end()) for table in TABLE.finditer(text)]
         tables = [(_csv_header(text), len(text))] if is_table else found
         self._tables = [(header, end) for header, end in tables if header[1] - header[0] <= MAX_HEADER]

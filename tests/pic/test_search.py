@@ -149,7 +149,7 @@ def test_missing_vectors_are_made_without_waiting_for_a_writer(store, kv):
 
 
 def test_a_stale_file_does_not_answer_by_its_meaning(store, tmp_path):
-    (file := tmp_path / "a.txt").write_text("horse")
+    (file := tmp_path / "horse.txt").write_text("horse")
     sync(store, [file])
     assert str(file) in found(store, "zebra")
     file.write_text("mill")
@@ -185,13 +185,18 @@ def test_a_users_retriever_takes_the_place_of_the_search(kv, embedded):
 def test_sources_give_the_heading_and_the_page(kv, tmp_path):
     (tmp_path / "a.md").write_text(f"# Zoo\n\n## Cats\n\n```\n# lion\n```\n{tiny.text(60)} puma\n\n## Dogs\n\nA pug.")
     (tmp_path / "b.py").write_text("# a comment\nokapi = 1")
-    (tmp_path / "c.pdf").write_bytes(documents.pdf([[(9, 700, "A yak.")], [], [(9, 700, "A gnu.")]]))
+    (tmp_path / "c.pdf").write_bytes(documents.pdf([[(9, 700, "A yak.")], [], [(9, 700, "# A gnu.")]]))
     sync(store := MemoryStore(None, kv), [tmp_path])
     places = {word: (s.heading, s.page) for word in ("puma", "pug", "okapi", "yak", "gnu") for s in store.search(word)}
     assert list(places.values()) == [("Cats", None), ("Dogs", None), (None, None), (None, 1), (None, 3)]
     name = str(tmp_path / "a.md")
     store.add(name, store.text(name).replace("Cats", "Felines"))
     assert store.search("puma")[0].heading == "Felines" and not store.search("cats")
+
+
+def test_a_file_is_found_by_its_name(kv):
+    (store := MemoryStore(None, kv)).add("parental_leave.txt", "Twelve weeks.")
+    assert found(store, "parental leave") == ["parental_leave.txt"]
 
 
 def test_sections_cover_the_text_and_none_is_blank():
