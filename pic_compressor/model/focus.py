@@ -36,6 +36,7 @@ WIDTHS = (64, 208)  # "around x": about a sentence, and about a paragraph. Their
 EXCERPT_TOKENS = 112
 MAX_EXCERPTS = 3
 MARGIN = 3.0  # a place is read if its score is within this of the best
+SLACK_TOKENS = 32
 FLOOR = 0.1
 DISTANCE = 128  # positions between a query and every key
 ROW_SLOTS = 64  # of an embeddings memory, which has keys only once it is read
@@ -101,13 +102,9 @@ class Finder:
         """For each memory, the runs of slots to read, in the text's order."""
         places, each = _best_places(self.scores(queries).cpu()), []
         for memory, first in zip(self.memories, self.firsts, strict=False):
-            runs: list[slice] = []
-            for low, high in places:
-                start = max(low - first, 0) * len(memory) // memory.num_tokens
-                stop = min(math.ceil((high - first) * len(memory) / memory.num_tokens), len(memory))
-                if start < stop:
-                    runs.append(slice(runs.pop().start if runs and start <= runs[-1].stop else start, stop))
-            each.append(runs)
+            ratio = memory.num_tokens / len(memory)
+            runs = [slice(math.floor((low - first) / ratio), math.ceil((high - first) / ratio)) for low, high in places]
+            each.append(_merged(runs, len(memory)))
         return each
 
 
@@ -139,7 +136,7 @@ def focus_contexts(
     for chosen in choose(reader, heads, memories, [_words(reader, reader.layout.question(q)) for q in questions]):
         pieces = (excerpt(memory, runs) for memory, runs in zip(memories, chosen, strict=True))
         context = [next(pieces) if isinstance(part, Memory) else part for part in parts]
-        spans = [Span(at, *_characters(memories[at], run)) for at, runs in enumerate(chosen) for run in runs]
+        spans = [Span(at, *own) for at, runs in enumerate(chosen) for own in _characters(memories[at], runs)]
         found.append(Focus([part for part in context if part is not None], spans))
     return found
 
@@ -204,17 +201,33 @@ def _cut(memory: Memory, run: slice) -> Memory:
     )
 
 
-def _characters(memory: Memory, run: slice) -> tuple[int, int]:
-    """Those of the run's slots, and of the slots at whose places its cells stand."""
-    first, last = run.start, run.stop - 1
+def _characters(memory: Memory, runs: Sequence[slice]) -> list[tuple[int, int]]:
+    """Those that the runs' cells stand for. A place tells its token only roughly, so they reach a little further."""
     if memory.routes is not None:
-        low, high = (round(float(place)) for place in memory.routes.places[..., run].aminmax())
-        first, last = max(min(first, low), 0), min(max(last, high), len(memory) - 1)
-    return memory.spans[first][0], memory.spans[last][1]
+        slack = SLACK_TOKENS * len(memory) / memory.num_tokens
+        places = (memory.routes.places[..., run].aminmax() for run in runs)
+        runs = [
+            slice(min(run.start, round(float(low) - slack)), max(run.stop, round(float(high) + slack) + 1))
+            for run, (low, high) in zip(runs, places, strict=True)
+        ]
+    return [(memory.spans[run.start][0], memory.spans[run.stop - 1][1]) for run in _merged(runs, len(memory))]
+
+
+def _merged(runs: Sequence[slice], length: int) -> list[slice]:
+    """What lies within `length` of each run, in order, with those that touch as one."""
+    merged: list[slice] = []
+    for start, stop in sorted((max(run.start, 0), min(run.stop, length)) for run in runs):
+        if start >= stop:
+            continue
+        if merged and start <= merged[-1].stop:
+            merged[-1] = slice(merged[-1].start, max(stop, merged[-1].stop))
+        else:
+            merged.append(slice(start, stop))
+    return merged
 
 
 def _best_places(scores: Tensor) -> list[tuple[int, int]]:
-    """The tokens around the highest peaks, in the text's order."""
+    """The tokens around the highest peaks."""
     least, reach = scores.max() - MARGIN, EXCERPT_TOKENS // BIN_TOKENS // 2
     places: list[tuple[int, int]] = []
     while len(places) < MAX_EXCERPTS and scores.max() >= least:
@@ -222,7 +235,7 @@ def _best_places(scores: Tensor) -> list[tuple[int, int]]:
         start = max(min(peak - reach, len(scores) - 2 * reach - 1), 0)
         places.append((start * BIN_TOKENS, (start + 2 * reach + 1) * BIN_TOKENS))
         scores[max(peak - reach, 0) : peak + reach + 1] = -torch.inf
-    return sorted(places)
+    return places
 
 
 def _around(attention: Tensor, tokens: int) -> Tensor:

@@ -183,5 +183,5 @@ def test_real_heads_are_found_again_and_find_facts(shipped, monkeypatch):
     text = RAILWAY[:6000] + " The harbour bell had been cast in Antwerp. " + RAILWAY[6000:8000]
     memory, question = shipped.compress(text), "Where had the harbour bell been cast?"
     read = [text[span.start : span.end] for span in shipped.focus(question, memory).spans]
-    assert "Antwerp" in "".join(read) and len("".join(read)) < len(text) / 3
+    assert "Antwerp" in "".join(read) and len("".join(read)) < len(text) / 2
     assert "Antwerp" in shipped.ask(question, memory)

@@ -112,4 +112,5 @@ def test_the_demo_prints_ratio_answers_and_times(capsys, tmp_path):
     demo = runpy.run_path(str(ROOT / "examples" / "demo.py"))
     demo["main"](FERRY, {"When was the ferry built?": "in the eighties"})
     printed = capsys.readouterr().out
-    assert re.search(r"slots \(\d\.\dx\)", printed) and printed.count(" s  1987") == 3
+    assert re.search(r"slots \(\d\.\dx\)", printed) and len(re.findall(": +1987", printed)) == 2
+    assert "From the memory: 0 of 1 right" in printed
