@@ -135,9 +135,8 @@ class Chat:
         room = self.budget - self._new_tokens(max_new_tokens)
         about = [item for part in ground.context for item in (part, "\n\n")]
         # Other turns only mislead a small decoder on a question that the document answers, or the user's own words.
-        is_told = wants_own_fact(message) and not any(is_question(self.messages[at]["content"]) for at in recalled)
         is_found = bool(ground.sources) and is_question(message) and not refers_back(message)
-        is_alone = is_told if recalled else is_found
+        is_alone = self._is_told(message, recalled) if recalled else is_found
         for first in range(len(recalled) + 1):  # what does not fit is left to the memory
             turns = self._lay_out([*about, message], recalled[first:], is_alone)
             if (excess := self._positions(turns) - room) <= 0:
@@ -153,6 +152,11 @@ class Chat:
         cut = tokens.starts[-(fits // 4)]
         head = [self.model.compress(message[:cut], slots=fits // 2)] if message[:cut].strip() else []
         return self._lay_out([*about, *head, message[cut:]], [], is_alone)
+
+    def _is_told(self, message: str, recalled: list[int]) -> bool:
+        """Whether `message` asks for a fact that the user has stated in the `recalled` exchanges."""
+        is_stated = not any(is_question(self.messages[at]["content"]) for at in recalled)
+        return bool(recalled) and is_stated and wants_own_fact(message)
 
     def _new_tokens(self, given: int | None) -> int:
         if given is not None and given < 1:
@@ -180,10 +184,12 @@ class Chat:
         options = greedy_unless_asked(self.model.generation_config, options)
         turns = self._context(message, ground, recalled, max_new_tokens)
         # The task prompt finds a fact more often than a free reply does, but it follows no system prompt.
-        is_fact = ground.context and wants_a_fact(message) and not (recalled or self.system)
-        if is_fact and self._asked_positions(message, ground) + limit <= self.budget:
+        told = [self.messages[at]["content"] for at in recalled] if self._is_told(message, recalled) else []
+        read = Ground([*ground.context, *told])
+        is_fact = read.context and wants_a_fact(message) and (told or not recalled) and not self.system
+        if is_fact and self._asked_positions(message, read) + limit <= self.budget:
             ending = self._ending(0, options)
-            reply = self.model.ask(message, ground.context, min(limit, FACT_TOKENS), focus=False, **ending)
+            reply = self.model.ask(message, read.context, min(limit, FACT_TOKENS), focus=False, **ending)
         else:
             inputs = self.model.prepare_inputs(turns)
             width = inputs["input_ids"].shape[1]
