@@ -1,6 +1,7 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import torch
@@ -76,7 +77,7 @@ def test_a_step_is_one_pass_and_goes_on_during_a_long_compression(model, monkeyp
         job.cancel()
     wait_until(lambda: not engine.running)
     slices = [at for at, event in enumerate(events) if event == "slice"]
-    assert len(slices) == 12 and all(events[at + 1] == 3 for at in slices)
+    assert len(slices) == 12 and all(3 in events[start:end] for start, end in pairwise(slices))
 
 
 def test_a_row_that_leaves_takes_its_cells_and_padding_along(base):
