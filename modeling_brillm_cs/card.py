@@ -46,9 +46,12 @@ def check_card(folder: str | Path) -> None:
 
 
 def write_card(
-    model: PreTrainedModel, folder: str | Path, repo_id: str, tags: Sequence[str] = (), shipped: bool = False
+    model: PreTrainedModel, folder: str | Path, repo_id: str, tags: Sequence[str] = (), shipped: str | None = None
 ) -> None:
-    """Write README.md. Results are left out if the weights have changed since they were measured."""
+    """Write README.md. Results are left out if the weights have changed since they were measured.
+
+    `shipped` is the package's name for a checkpoint that comes with it.
+    """
     check_card(folder)
     config, run = model.config, model.config.run or {}
     results = run.get("results") if run.get("fingerprint") == fingerprint(model) else None
@@ -76,6 +79,7 @@ def write_card(
         config=config,
         parameters=model.num_parameters(),
         limit=model.network.memory.max_length,
+        forbids_repeats=model.generation_config.no_repeat_ngram_size,
         run=run,
         results=results,
         settings={

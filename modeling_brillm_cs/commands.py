@@ -11,16 +11,18 @@ import yaml
 from transformers import AutoTokenizer, HfArgumentParser, PreTrainedTokenizerBase, TextStreamer
 from transformers.utils import logging
 
-from . import DEFAULT_CHECKPOINT
+from . import DEFAULT_CHECKPOINT, ENGLISH_CHECKPOINT
 from .configuration_brillm_cs import Architecture
 from .registration import BrillmCsConfig, BrillmCsForCausalLM
 from .terminal import COMMANDS, Parser, printable
 
+SHIPPED = {"zh": DEFAULT_CHECKPOINT, "en": ENGLISH_CHECKPOINT}
 MAX_CONTROL_CHARACTERS = 50_000_000
 
 
-class RecipeParser(HfArgumentParser, Parser):
-    pass
+class RecipeParser(HfArgumentParser):
+    def error(self, message: str) -> None:
+        super().error(printable(message))
 
 
 class PrintableStreamer(TextStreamer):
@@ -32,7 +34,7 @@ def _parser(command: str) -> ArgumentParser:
     parser = Parser(
         f"brillm-cs {command}", description=COMMANDS[command], formatter_class=ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--model", default=DEFAULT_CHECKPOINT, help="a folder or a Hub id")
+    parser.add_argument("--model", default="zh", help="en or zh for a shipped model, a folder, or a Hub id")
     parser.add_argument("--device", default="cpu", help="a PyTorch device")
     parser.add_argument("--no_heavy_hitters", action="store_true", help="use the graph network alone")
     return parser
@@ -40,6 +42,8 @@ def _parser(command: str) -> ArgumentParser:
 
 def _load(options: Namespace) -> tuple[BrillmCsForCausalLM, PreTrainedTokenizerBase]:
     logging.disable_progress_bar()
+    if not Path(options.model, "config.json").exists():
+        options.model = SHIPPED.get(options.model, options.model)
     if options.model.startswith(("/", ".")) and not Path(options.model, "config.json").exists():
         raise FileNotFoundError(f"{options.model} is not a model's folder: it has no config.json.")
     settings, _ = BrillmCsConfig.get_config_dict(options.model)
@@ -128,12 +132,13 @@ def evaluate(argv: list[str]) -> None:
     from .evaluation import evaluate as measure
     from .ngrams import KneserNey
     from .training.corpus import MAX_EVALUATION_CHARACTERS, encode, hold_out, read_at_most
-    from .training.workflow import Job
 
     texts = read_at_most(MAX_EVALUATION_CHARACTERS, options.data, options.text_column, options.split)
     model, tokenizer = _load(options)
     ngrams, gate_documents = None, []
     if options.train_data:
+        from .training.workflow import Job
+
         documents = encode(
             tokenizer, read_at_most(MAX_CONTROL_CHARACTERS, options.train_data, options.text_column, "train")
         )

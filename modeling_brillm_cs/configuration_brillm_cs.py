@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from .ownership import MODEL_TYPE, check_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MEMORY_NAMES = ("mean", "sketch", "projection", "learned", "hybrid")
 MAX_VOCAB_SIZE = 46_340  # A pair of tokens is stored as one int32.
 
@@ -20,7 +20,12 @@ PUBLISHED: dict[str, Any] = {
     "bigram_prior": False,
     "energy_scale": 1.0,
     "heavy_hitters": False,
+    "prior_order": 2,
+    "signal_size": 0,
+    "edge_rank": 0,
 }
+# What a checkpoint of format version 1 means by the settings that it does not name.
+VERSION_1 = {"signal_size": 0, "edge_rank": 0, "prior_order": 2, "topics": False}
 
 
 def option(default: Any, description: str) -> Any:
@@ -35,6 +40,10 @@ class Architecture:
     vocab_size: int = option(4000, "Nodes of the graph.")
     hidden_size: int = option(32, "Numbers in an energy.")
     max_edges: int = option(20_000, "How many of the most frequent edges own a matrix.")
+    signal_size: int = option(
+        0, "Numbers in a wide signal, read through a gated unit. 0 is a linear one of hidden_size."
+    )
+    edge_rank: int = option(0, "Numbers of the signal that a node's or an edge's own matrix reads. 0 is all.")
     memory: str = option("hybrid", f"How history is kept: {', '.join(MEMORY_NAMES)}.")
     memory_size: int = option(128, "Numbers in the memory's state.")
     sketch_matrix: str = option("hadamard", "The fixed matrix of a sketch: hadamard or rademacher.")
@@ -46,10 +55,14 @@ class Architecture:
     readout: bool = option(True, "Read the memory through a linear map and LayerNorm.")
     node_terms: bool = option(True, "Give each node a matrix as a source, a bias as a target and a vector to remember.")
     bigram_prior: bool = option(True, "Add the Kneser-Ney bigram log-probability to each score.")
+    prior_order: int = option(5, "Tokens in the prior's longest n-grams. Above 2 it has phrases as well as bigrams.")
+    complete_order: int = option(2, "N-grams up to this length are all kept. Longer ones need two documents.")
+    max_phrases: int = option(2_500_000, "Phrases in the prior. Shorter ones come first, then more widespread ones.")
     energy_scale: float = option(1.5, "Multiplies the energy's norm in a score.")
     heavy_hitters: bool = option(True, "Mix in the document's own n-gram counts.")
+    topics: bool = option(True, "With heavy hitters, also scale the graph's prediction by the document's own words.")
     window_size: int = option(1024, "Recent tokens whose n-grams are counted exactly.")
-    tail_buckets: int = option(1024, "Buckets in each sketch of older n-grams.")
+    tail_buckets: int = option(1024, "Buckets in each sketch of older n-grams. With 0, only the window is counted.")
     tail_slots: int = option(32, "N-grams that a bucket holds.")
     l1_weight: float = option(0.0, "Weight of the L1 penalty on energies.")
     orthogonality_weight: float = option(0.01, "Weight of the learned memory's orthogonality penalty.")
@@ -57,13 +70,21 @@ class Architecture:
 
 
 class BrillmCsConfig(PreTrainedConfig, Architecture):
-    """An `Architecture`, the size of the graph that a corpus gave it, and the record of the run that trained it."""
+    """An `Architecture`, the size of the graph that a corpus gave it, and the record of the run that trained it.
+
+    Its arguments are the fields of `Architecture`, which `brillm-cs train --help` describes.
+
+    Example:
+        >>> config = BrillmCsConfig(vocab_size=len(tokenizer), memory="sketch", eos_token_id=tokenizer.eos_token_id)
+    """
 
     model_type = MODEL_TYPE
     keys_to_ignore_at_inference = ["cache", "last_hidden_state"]
 
     num_edges: int = 0
     num_bigrams: int = 0
+    num_phrases: int = 0
+    path_bytes: int = 0
     pad_token_id: int | None = None
     eos_token_id: int | None = None
     format_version: int = FORMAT_VERSION
@@ -71,12 +92,23 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
     last_training: dict[str, Any] | None = None  # what a resumed run has to match
 
     def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version == 1:
+            kwargs |= {**VERSION_1, "format_version": FORMAT_VERSION}
+        if not self.bigram_prior:
+            kwargs["prior_order"] = 2  # Phrases extend the prior, so there are none without it.
         super().__post_init__(**kwargs)
         self.check()
 
     @classmethod
     def published(cls, **settings: Any) -> "BrillmCsConfig":
-        """BriLLM as published: the mean memory, position encoding, and the bare norm of the energy as the score."""
+        """BriLLM as published: the mean memory, position encoding, and the bare norm of the energy as the score.
+
+        Args:
+            settings: Fields of `Architecture`, which override the published ones.
+
+        Example:
+            >>> config = BrillmCsConfig.published(vocab_size=len(tokenizer))
+        """
         return cls(**{**PUBLISHED, "memory_size": settings.get("hidden_size", cls.hidden_size), **settings})
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
@@ -105,8 +137,10 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
                 f"This checkpoint has format version {self.format_version}, and this code reads up to "
                 f"{FORMAT_VERSION}. Upgrade brillm-pic."
             )
-        sizes = "vocab_size hidden_size memory_size sketch_rank recent_steps max_positions tail_buckets tail_slots"
-        for name, least in {**dict.fromkeys(sizes.split(), 1), "max_edges": 0, "window_size": 8}.items():
+        sizes = "vocab_size hidden_size memory_size sketch_rank recent_steps max_positions tail_slots"
+        orders = dict.fromkeys(("prior_order", "complete_order"), 2)
+        optional = dict.fromkeys(("max_edges", "max_phrases", "signal_size", "edge_rank", "tail_buckets"), 0)
+        for name, least in {**dict.fromkeys(sizes.split(), 1), **optional, **orders, "window_size": 8}.items():
             if getattr(self, name) < least:
                 raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}.")
         if self.vocab_size > MAX_VOCAB_SIZE:
@@ -121,6 +155,8 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
             raise ValueError(f"decays must be numbers from 0 to 1, not {self.decays}.")
         if not self.readout and self.memory_size != self.hidden_size:
             raise ValueError(f"Without a readout, memory_size must equal hidden_size ({self.hidden_size}).")
+        if self.signal_size and not self.readout:
+            raise ValueError("A wide signal comes from the readout, so without one signal_size must be 0.")
         if self.memory == "mean" and self.memory_size % self.hidden_size:
             raise ValueError(f"The mean memory needs a memory_size that is a multiple of {self.hidden_size}.")
         size = self.sketch_size

@@ -1,6 +1,6 @@
 """The table of matrices, and the two things done with it: following a path, and scoring every way forward.
 
-Row i of the table is an affine map, stored as (d + 1, d): [z, 1] @ row. Own edges come first, then one row a node.
+Row i of the table is an affine map, stored as (r + 1, d): [y, 1] @ row. Own edges come first, then one row a node.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import initialization as init
 
 from .backend import kernels_for
-from .graph import Links
+from .links import Links
 
 STEPS_PER_GATHER = 256
 
@@ -29,9 +29,9 @@ class EdgeTable(nn.Module):
 
     scale: Tensor
 
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, rows: int, rank: int, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, width + 1, width))
+        self.weight = nn.Parameter(torch.empty(rows, rank + 1, width))
         self.register_buffer("scale", torch.empty(rows, 1, 1))
 
     def reset_parameters(self) -> None:
@@ -54,7 +54,7 @@ class EdgeTable(nn.Module):
 
 
 def gather(table: Tensor, rows: Tensor) -> Tensor:
-    """The sum of the rows named along the last axis, where -1 names none: (..., R) -> (..., d + 1, d)."""
+    """The sum of the rows named along the last axis, where -1 names none: (..., R) -> (..., r + 1, d)."""
     if len(table) == 0:
         return table.new_zeros(*rows.shape[:-1], *table.shape[1:])
     flat = rows.flatten(0, -2)
@@ -76,7 +76,7 @@ class FrozenProduct(torch.autograd.Function):
         ctx.save_for_backward(table, rows)
         if kernels := kernels_for(table):
             return kernels.product(table, rows, signals)
-        size = chunk_size(table, table.shape[2] ** 2)
+        size = chunk_size(table, table.shape[1:].numel())
         return torch.cat(
             [affine(gather(table, r), z) for r, z in zip(rows.split(size), signals.split(size), strict=True)]
         )
@@ -86,7 +86,7 @@ class FrozenProduct(torch.autograd.Function):
         table, rows = ctx.saved_tensors
         if kernels := kernels_for(table):
             return None, None, kernels.transposed_product(table, rows, gradients[0])
-        size = chunk_size(table, table.shape[2] ** 2)
+        size = chunk_size(table, table.shape[1:].numel())
         parts = zip(rows.split(size), gradients[0].split(size), strict=True)
         return None, None, torch.cat([(gather(table, r)[:, :-1] * g[:, None]).sum(2) for r, g in parts])
 
@@ -96,7 +96,7 @@ def is_trained(tensor: Tensor) -> bool:
 
 
 def product(table: Tensor, rows: Tensor, signals: Tensor) -> Tensor:
-    """Σ_r [z, 1] @ table[rows[:, r]]: (N, R), (N, d) -> (N, d)."""
+    """Σ_r [y, 1] @ table[rows[:, r]]: (N, R), (N, rank) -> (N, d)."""
     if is_trained(table):
         return affine(gather(table, rows), signals)
     if not is_trained(signals) and (kernels := kernels_for(table)):

@@ -1,4 +1,4 @@
-"""The graph's structure: which edges own a matrix, and the bigram prior over all of them."""
+"""The graph's structure: which edges own a matrix, and the prior over all of them."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .backend import kernels_for
-
-NO_ROW = -1
+from .configuration_brillm_cs import BrillmCsConfig
+from .links import Links, pack, spread, unpack
+from .phrases import Phrases, count_paths, passage_numbers
 
 
 def kneser_ney_discounts(counts: Tensor) -> Tensor:
@@ -16,32 +17,6 @@ def kneser_ney_discounts(counts: Tensor) -> Tensor:
     k = torch.arange(1, 4, device=counts.device)
     discounts = k - (k + 1) * n[0] / (n[0] + 2 * n[1]) * n[1:] / n[:3]
     return nn.functional.pad(torch.minimum(discounts.clamp(min=0.1), k - 0.05), (1, 0))
-
-
-def spread(starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """Every index in the ranges [starts, ends), and the number of the range that it came from."""
-    lengths = ends - starts
-    owner = torch.repeat_interleave(lengths)
-    return torch.arange(len(owner), device=owner.device) + (ends - lengths.cumsum(0))[owner], owner
-
-
-class Links(NamedTuple):
-    """A sparse V x V matrix in compressed rows. `keys` are source * V + target, sorted, and end with a sentinel."""
-
-    keys: Tensor
-    starts: Tensor
-    targets: Tensor
-
-    @classmethod
-    def from_keys(cls, keys: Tensor, size: int) -> "Links":
-        keys = nn.functional.pad(keys.long(), (0, 1), value=size * size)
-        return cls(keys, torch.searchsorted(keys, torch.arange(size + 1, device=keys.device) * size), keys % size)
-
-    def find(self, sources: Tensor, targets: Tensor) -> Tensor:
-        """Each pair's index, or -1, which is the sentinel's."""
-        wanted = sources * (len(self.starts) - 1) + targets
-        index = torch.searchsorted(self.keys, wanted)
-        return torch.where(self.keys[index] == wanted, index, NO_ROW)
 
 
 class Prior(NamedTuple):
@@ -88,37 +63,64 @@ class Graph(nn.Module):
     edges: Tensor
     bigrams: Tensor
     counts: Tensor
+    paths: Tensor  # the keys and counts of bigrams and phrases, packed
 
-    def __init__(self, size: int, num_edges: int, num_bigrams: int) -> None:
+    def __init__(self, config: BrillmCsConfig) -> None:
         super().__init__()
-        self.size = size
-        self.register_buffer("edges", torch.arange(num_edges, dtype=torch.int32))
-        self.register_buffer("bigrams", torch.arange(num_bigrams, dtype=torch.int32))
-        self.register_buffer("counts", torch.ones(num_bigrams, dtype=torch.int32))
-        self._derived: dict[torch.device, tuple[Links, Prior]] = {}
+        self.config = config
+        self.register_buffer("edges", torch.arange(config.num_edges, dtype=torch.int32))
+        if config.path_bytes:
+            self.register_buffer("paths", torch.zeros(config.path_bytes, dtype=torch.uint8))
+        else:
+            self.register_buffer("bigrams", torch.arange(config.num_bigrams, dtype=torch.int32))
+            self.register_buffer("counts", torch.ones(config.num_bigrams, dtype=torch.int32))
+        self._derived: dict[torch.device, tuple[Links, Prior, Phrases | None]] = {}
         self.register_load_state_dict_post_hook(Graph._forget)
 
     def _forget(self, _keys: object) -> None:
         self._derived.clear()
 
-    def tables(self) -> tuple[Links, Prior]:
-        """The edges that own a matrix (edge i owns row i of the table), and the prior."""
-        device = self.edges.device
+    def _derive(self) -> tuple[Links, Prior, Phrases | None]:
+        config, device = self.config, self.edges.device
         if device not in self._derived:
             with torch.inference_mode(False):
-                prior = Prior.from_counts(self.bigrams, self.counts, self.size)
-                self._derived[device] = Links.from_keys(self.edges, self.size), prior
+                size, bigrams = config.vocab_size, config.num_bigrams
+                if config.path_bytes:
+                    keys, counts = unpack(self.paths, bigrams + config.num_phrases, size)
+                else:
+                    keys, counts = self.bigrams, self.counts
+                prior = Prior.from_counts(keys[:bigrams], counts[:bigrams], size)
+                phrases = Phrases.from_counts(keys, counts, config) if config.prior_order > 2 else None
+                self._derived[device] = Links.from_keys(self.edges, size), prior, phrases
         return self._derived[device]
 
+    def tables(self) -> tuple[Links, Prior]:
+        """The edges that own a matrix (edge i owns row i of the table), and the bigram prior."""
+        return self._derive()[:2]
 
-def count_graph(tokens: Tensor, size: int, max_edges: int) -> dict[str, Tensor]:
-    """A `Graph`'s state dict, from a stream of token ids."""
+    def phrases(self) -> Phrases | None:
+        return self._derive()[2]
+
+
+def count_graph(tokens: Tensor, config: BrillmCsConfig) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """A `Graph`'s state dict, and the sizes that its config needs, from a stream of token ids."""
     if len(tokens) < 2:
         raise ValueError("The corpus is empty: a graph needs at least two tokens.")
+    size = config.vocab_size
     check_ids(tokens, size)
     bigrams, counts = torch.unique(tokens[:-1].int() * size + tokens[1:].int(), return_counts=True)
-    frequent = counts.argsort(descending=True, stable=True)[:max_edges]
-    return {"edges": bigrams[frequent].sort().values, "bigrams": bigrams, "counts": counts.int()}
+    edges = bigrams[counts.argsort(descending=True, stable=True)[: config.max_edges]].sort().values
+    sizes = {"num_edges": len(edges), "num_bigrams": len(bigrams), "num_phrases": 0, "path_bytes": 0}
+    if config.prior_order == 2:
+        return {"edges": edges, "bigrams": bigrams, "counts": counts.int()}, sizes
+    passages = passage_numbers(tokens, config.eos_token_id)
+    keys, counts = count_paths(tokens, passages, config)
+    paths = pack(keys, counts, size)
+    return {"edges": edges, "paths": paths}, {
+        **sizes,
+        "num_phrases": len(keys) - len(bigrams),
+        "path_bytes": len(paths),
+    }
 
 
 def check_ids(ids: Tensor, size: int, name: str = "input_ids") -> None:

@@ -21,6 +21,8 @@ from .experts import (
     LONGEST_CONTEXT,
     NUM_EXPERTS,
     NUM_FEATURES,
+    NUM_TOPIC_FEATURES,
+    TOPIC_PARTS,
     WINDOW_EXPERTS,
     WINDOW_PARTS,
 )
@@ -69,7 +71,7 @@ class Counts(NamedTuple):
     def _write(self, token: Tensor, active: Tensor) -> None:
         token, active, leaving = token[:, None], active[:, None], self.tokens[:, 2:3]
         left = active & (leaving != EMPTY)
-        if left.any():
+        if self.keys.numel() and left.any():
             self.unigrams.scatter_add_(1, leaving.clamp(min=0), left.long())
             contexts, bucket = self._locate(self.tokens[:, :2])
             key, counted = contexts * self.unigrams.shape[1] + leaving, left & (contexts >= 0)
@@ -93,6 +95,8 @@ class Counts(NamedTuple):
         table.scatter_add_(2, window.clamp(min=0)[:, None].expand_as(votes), votes)
         document = table[:, len(WINDOW_EXPERTS) :]
         document += table[:, WINDOW_PARTS]
+        if not self.keys.numel():
+            return table
         document[:, 0] += self.unigrams
         codes, bucket = self._locate(self.tokens[:, -2:])
         keys = self.keys[bucket]
@@ -100,37 +104,74 @@ class Counts(NamedTuple):
         return table
 
 
-def describe(counts: Tensor, source_frequency: Tensor) -> tuple[Tensor, Tensor]:
-    """What the gates see (how much each expert has counted, and how decided it is), and each expert's total."""
-    if kernels := kernels_for(counts):
-        return kernels.describe(counts, source_frequency)
-    totals = counts.sum(-1)
-    shape = torch.cat([counts.amax(-1), torch.linalg.vector_norm(counts, dim=-1)], -1) / totals.clamp(min=1).tile(2)
-    sizes = torch.cat([totals, source_frequency[..., None]], -1).log1p() / 4
-    return torch.cat([sizes, totals.sign(), shape], -1), totals
+class Evidence(NamedTuple):
+    """What the gates mix at N positions, for K tokens at each: the whole vocabulary, or only the token that came."""
+
+    probabilities: Tensor  # (N, K), from a language model
+    counts: Tensor  # (N, experts, K)
+    rarity: Tensor  # (N, K): one over each token's frequency in the corpus. Only topics read it.
+    features: Tensor  # (N, features)
+    totals: Tensor  # (N, experts + topics), over the whole vocabulary
+
+    def of(self, targets: Tensor) -> "Evidence":
+        rows = torch.arange(len(targets), device=targets.device)
+        probabilities, counts, rarity = (column[rows, ..., targets, None] for column in self[:3])
+        return Evidence(probabilities, counts, rarity, self.features, self.totals)
 
 
 class Gates(nn.Module):
-    """Shares probability between a language model and the experts that have counted anything."""
+    """Shares probability between a language model, the experts that have counted anything, and the topics."""
 
-    def __init__(self, width: int = 48) -> None:
+    occurrences: Tensor  # of each token in the corpus
+
+    def __init__(self, config: BrillmCsConfig, width: int = 48) -> None:
         super().__init__()
-        self.gate_in = nn.Linear(NUM_FEATURES, width)
-        self.gate_out = nn.Linear(width, 1 + NUM_EXPERTS)
+        self.topics = config.topics
+        self.gate_in = nn.Linear(NUM_FEATURES + self.topics * NUM_TOPIC_FEATURES, width)
+        self.gate_out = nn.Linear(width, 1 + NUM_EXPERTS + self.topics * len(TOPIC_PARTS))
+        if self.topics:
+            self.register_buffer("occurrences", torch.zeros(config.vocab_size, dtype=torch.long))
 
     def reset_parameters(self) -> None:
-        init.normal_(self.gate_in.weight, std=NUM_FEATURES**-0.5)
+        init.normal_(self.gate_in.weight, std=self.gate_in.in_features**-0.5)
         init.zeros_(self.gate_in.bias)
         init.zeros_(self.gate_out.weight)
-        init.copy_(self.gate_out.bias, torch.tensor([4.0] + [0.0] * NUM_EXPERTS))
+        init.copy_(self.gate_out.bias, torch.tensor([4.0] + [0.0] * (self.gate_out.out_features - 1)))
 
-    def forward(self, probabilities: Tensor, counts: Tensor, features: Tensor, totals: Tensor) -> Tensor:
-        """Log-probabilities of the mixture, for any K tokens: (N, K), (N, experts, K) -> (N, K)."""
+    def rarity(self) -> Tensor:
+        if not self.topics:
+            return torch.ones(1, device=self.gate_in.weight.device)
+        return (self.occurrences + 1).sum() / (self.occurrences + 1).float()
+
+    def evidence(self, probabilities: Tensor, counts: Tensor, source_frequency: Tensor) -> Evidence:
+        """The gates see how much each expert has counted and how decided it is.
+
+        With topics, they also see how far each expert agrees with the model, and how decided the model is.
+        """
+        rarity = self.rarity()
+        tables = probabilities, counts, rarity.expand_as(probabilities)
+        if not probabilities.requires_grad and (kernels := kernels_for(counts)):
+            sizes = self.gate_in.in_features, self.gate_out.out_features - 1
+            return Evidence(*tables, *kernels.describe(probabilities, counts, rarity, source_frequency, *sizes))
+        totals = counts.sum(-1)
+        shape = torch.cat([counts.amax(-1), torch.linalg.vector_norm(counts, dim=-1)], -1) / totals.clamp(min=1).tile(2)
+        features = [torch.cat([totals, source_frequency[:, None]], -1).log1p() / 4, totals.sign(), shape]
+        if self.topics:
+            agreement = (counts * probabilities[:, None]).sum(-1) / totals.clamp(min=1)
+            topic_totals = (counts[:, TOPIC_PARTS] * (probabilities * rarity)[:, None]).sum(-1)
+            decided = torch.stack([probabilities.amax(-1), probabilities.square().sum(-1).log() / 3], -1)
+            features += [(agreement + 1e-4).log() / 4 + 1, decided, (topic_totals + 1e-3).log() / 3]
+            totals = torch.cat([totals, topic_totals], -1)
+        return Evidence(*tables, torch.cat(features, -1), totals)
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        """Log-probabilities of the mixture: (N, K)."""
+        probabilities, counts, rarity, features, totals = evidence
         logits = self.gate_out(self.gate_in(features.to(self.gate_in.weight.dtype)).tanh()).float()
-        if not (logits.requires_grad or probabilities.requires_grad) and (kernels := kernels_for(counts)):
-            return kernels.mix(logits, probabilities, counts, totals).log_()
         shares = logits.masked_fill(nn.functional.pad(totals == 0, (1, 0)), -torch.inf).softmax(-1)
-        worth = shares[:, 1:] / totals.clamp(min=1)  # of one count
+        own, worth = shares[:, :1], shares[:, 1:] / totals.masked_fill(totals == 0, 1)  # of one count
+        for topic, expert in enumerate(TOPIC_PARTS if self.topics else ()):
+            own = own + worth[:, NUM_EXPERTS + topic, None] * counts[:, expert] * rarity
         with torch.autocast(counts.device.type, enabled=False):
-            mixed = torch.baddbmm((shares[:, :1] * probabilities)[:, None], worth[:, None], counts)[:, 0]
+            mixed = torch.baddbmm((own * probabilities)[:, None], worth[:, None, :NUM_EXPERTS], counts)[:, 0]
         return mixed.clamp(min=LEAST_PROBABILITY).log()

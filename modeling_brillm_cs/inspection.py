@@ -104,7 +104,9 @@ def draw_path(steps: list[Step], file: str | Path) -> None:
                     floor = max(edge.energy, floor + gap)
                     colour = TAKEN if edge is step.taken else RIVAL
                     axes.text(x + 0.18, floor, edge.target, color=colour, va="center", bbox=backing)
-            axes.set_xticks(range(len(panel)), [f"{step.source}→{step.taken.target}" for step in panel], fontsize=9)
+            labels = [f"{step.source}→{step.taken.target}" for step in panel]
+            slant = {"rotation": 25, "horizontalalignment": "right"} if max(map(len, labels)) > 7 else {}
+            axes.set_xticks(range(len(panel)), labels, fontsize=9, **slant)
             axes.set(ylabel="energy ‖E‖", xlim=(-0.4, min(len(steps), STEPS_PER_PANEL) - 0.3))
             axes.margins(y=0.12)
             axes.spines[["top", "right"]].set_visible(False)

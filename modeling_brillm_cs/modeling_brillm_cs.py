@@ -13,13 +13,16 @@ from .backend import kernels_for
 from .configuration_brillm_cs import BrillmCsConfig
 from .edges import EdgeTable
 from .graph import check_ids, count_graph
-from .heavy_hitters import Counts, Gates, describe
+from .heavy_hitters import Counts, Gates
 from .memories import DecayingMemory, Memory
 from .network import GraphNetwork, Trace
+from .phrases import PhraseGate
 from .pretrained import BrillmCsPreTrainedModel
 from .state import BrillmCsState
 
 TOKENS_PER_MIX = 128  # The experts' counts take 144 kB a token, so they are made and mixed a few tokens at a time.
+# The heavy hitters reward whatever was just said, so text that is left alone soon loops.
+AGAINST_LOOPS = {"repetition_penalty": 1.8, "no_repeat_ngram_size": 4}
 # Arguments of `generate` that only the stock loop serves.
 STOCK_ONLY = (
     "return_dict_in_generate", "cache", "past_key_values", "custom_generate", "synced_gpus", "stop_strings",
@@ -47,7 +50,11 @@ class BrillmCsOutput(ModelOutput):
 
 
 class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
-    """A graph language model whose history is a sketch, mixed with the document's own n-gram counts."""
+    """A graph language model whose history is a sketch, mixed with the document's own n-gram counts.
+
+    Example:
+        >>> model = AutoModelForCausalLM.from_pretrained(modeling_brillm_cs.ENGLISH_CHECKPOINT)
+    """
 
     # Assisted decoding is absent: it would have to roll the state back.
     _supported_generation_modes = ["greedy_search", "sample", "beam_search", "beam_sample"]
@@ -56,20 +63,30 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         config.check()  # `from_pretrained` overrides settings after the config has checked itself.
         super().__init__(config)
         self.network = GraphNetwork(config)
-        self.gates = Gates()
+        self.gates = Gates(config)
         self.post_init()
 
     @classmethod
     def from_corpus(cls, config: BrillmCsConfig, tokens: Tensor) -> "BrillmCsForCausalLM":
-        """An untrained model whose edges and prior are counted from a stream of token ids."""
-        graph = count_graph(tokens, config.vocab_size, config.max_edges)
-        sizes = {"num_edges": len(graph["edges"]), "num_bigrams": len(graph["bigrams"])}
+        """An untrained model whose edges and prior are counted from a corpus.
+
+        Args:
+            config: Its `eos_token_id` tells the prior where documents begin.
+            tokens: The training text, as one stream of ids.
+
+        Example:
+            >>> model = BrillmCsForCausalLM.from_corpus(BrillmCsConfig(vocab_size=len(tokenizer)), stream)
+        """
+        graph, sizes = count_graph(tokens, config)
         model = cls(BrillmCsConfig(**{**config.to_dict(), **sizes}))
         model.network.graph.load_state_dict(graph)
+        if config.topics:
+            model.gates.occurrences.copy_(torch.bincount(tokens, minlength=config.vocab_size))
+        model.generation_config.update(**AGAINST_LOOPS)
         return model
 
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, GraphNetwork | EdgeTable | Memory | Gates):
+        if isinstance(module, GraphNetwork | EdgeTable | Memory | PhraseGate | Gates):
             module.reset_parameters()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -82,7 +99,7 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
     def empty_state(self, rows: int) -> BrillmCsState:
         state = self.network.empty_state(rows)
         if self.config.heavy_hitters:
-            state.counts = Counts.empty(self.config, rows, state.node.device)
+            state.counts = Counts.empty(self.config, rows, state.length.device)
         return state
 
     def forward(
@@ -96,10 +113,20 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         return_dict: bool | None = None,
         **kwargs: Any,
     ) -> BrillmCsOutput | tuple:
-        """Exact logits over the whole vocabulary, for the last `logits_to_keep` positions or for all.
+        """Exact logits over the whole vocabulary. With heavy hitters they are log-probabilities.
 
-        Padding may stand anywhere. `cache` is the state that an earlier call returned, and is advanced in place.
-        In training mode the loss includes the config's penalties.
+        Args:
+            input_ids: (batch, length), one document a row.
+            attention_mask: 0 on padding, which may stand anywhere.
+            cache: The state that an earlier call returned. It is advanced in place.
+            labels: For a `loss`, which in training mode includes the config's penalties. -100 is not scored.
+            use_cache: Return the state. By default it is returned when there are no labels.
+            logits_to_keep: Score only so many last positions. 0 is all.
+            return_dict: False gives a tuple.
+
+        Example:
+            >>> state = model(first_part, logits_to_keep=1).cache
+            >>> logits = model(second_part, cache=state).logits
         """
         if kwargs.get("inputs_embeds") is not None:
             raise ValueError("BriLLM-CS follows edges between tokens, so it takes input_ids and not inputs_embeds.")
@@ -133,8 +160,8 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
             raise ValueError("The prompt is empty: BriLLM-CS needs at least one token to start from.")
         if cache is not None and getattr(cache, "layout", None) != self.network.layout:
             raise ValueError("cache must be a state that this model returned.")
-        if cache is not None and len(cache.node) != len(tokens):
-            raise ValueError(f"The cache holds {len(cache.node)} texts, and input_ids has {len(tokens)}.")
+        if cache is not None and len(cache.length) != len(tokens):
+            raise ValueError(f"The cache holds {len(cache.length)} texts, and input_ids has {len(tokens)}.")
         if mask is not None:
             mask = mask[:, -tokens.shape[1] :].bool()
             if cache is None and not mask.any(1).all():
@@ -146,16 +173,16 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
     def _logits(
         self, table: Tensor, trace: Trace, tokens: Tensor, mask: Tensor, counts: Counts | None, skipped: int
     ) -> Tensor:
-        nodes, lengths, signals = trace.nodes, trace.lengths, trace.signals
+        recent, lengths, signals = trace.recent, trace.lengths, trace.signals
         if skipped:
             if counts is not None:
                 counts.advance(tokens[:, :skipped], mask[:, :skipped], read=False)
-            nodes, lengths, signals, tokens, mask = (x[:, skipped:] for x in (nodes, lengths, signals, tokens, mask))
-        scores = self.network.scores(table, nodes.flatten(), lengths.flatten(), signals.flatten(0, 1))
-        scores = scores.view(*nodes.shape, -1)
+            recent, lengths, signals, tokens, mask = (x[:, skipped:] for x in (recent, lengths, signals, tokens, mask))
+        scores = self.network.scores(table, recent.flatten(0, 1), lengths.flatten(), signals.flatten(0, 1))
+        scores = scores.view(*tokens.shape, -1)
         if counts is None:
             return scores
-        columns = scores.softmax(-1), self.network.graph.tables()[1].totals[nodes], tokens, mask
+        columns = scores.softmax(-1), self.network.graph.tables()[1].totals[recent[..., -1]], tokens, mask
         steps = max(1, TOKENS_PER_MIX // tokens.shape[0])
         if tokens.shape[1] <= steps:
             return self._mixed(counts, *columns)
@@ -166,9 +193,8 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         self, counts: Counts, probabilities: Tensor, frequencies: Tensor, tokens: Tensor, mask: Tensor
     ) -> Tensor:
         seen = counts.advance(tokens, mask, read=True).flatten(0, 1)
-        return self.gates(probabilities.flatten(0, 1), seen, *describe(seen, frequencies.flatten())).view_as(
-            probabilities
-        )
+        evidence = self.gates.evidence(probabilities.flatten(0, 1), seen, frequencies.flatten())
+        return self.gates(evidence).view_as(probabilities)
 
     def generate(
         self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
@@ -176,6 +202,10 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         """Continue prompts, with the arguments of any transformers model.
 
         Greedy decoding and sampling run in the kernels' own loop, which has the stock loop's scores.
+
+        Args:
+            inputs: The prompts' ids, padded on the left.
+            generation_config: By default the checkpoint's, which penalises repeats. Keywords override it.
 
         Example:
             >>> model.generate(**tokenizer("The river", return_tensors="pt"), max_new_tokens=40, do_sample=True)

@@ -1,12 +1,13 @@
 """The control: interpolated modified Kneser-Ney n-grams (Chen and Goodman 1998), unpruned."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .graph import kneser_ney_discounts
+from .links import spread
 
 
 class Level(NamedTuple):
@@ -18,6 +19,12 @@ class Level(NamedTuple):
 
 
 class KneserNey:
+    """Counts n-grams of up to `order` tokens in a stream of ids.
+
+    Example:
+        >>> evaluate(model, documents, KneserNey(stream, len(tokenizer)))
+    """
+
     def __init__(self, stream: Tensor, vocab_size: int, order: int = 5) -> None:
         self.size, self.levels = vocab_size, []
         stream = stream.long()
@@ -41,16 +48,29 @@ class KneserNey:
             self.levels.append(Level(keys, ((counts - taken) / totals[contexts].clamp(min=1)).float(), backoff.float()))
             num_contexts = len(keys)
 
-    def probabilities(self, documents: Sequence[Tensor]) -> Tensor:
-        """The probability of every token after the first, document after document."""
-        tokens = torch.cat(list(documents)).long()
-        follows = torch.cat([torch.arange(len(document)) > 0 for document in documents])
-        result = torch.full((len(tokens),), 1 / self.size)
-        context = torch.zeros_like(tokens)  # the index of the n - 1 tokens before each, or -1 if never seen
-        for level in self.levels:
-            wanted = context * self.size + tokens
+    def _contexts(self, tokens: Tensor) -> list[Tensor]:
+        """For each level, the index of the n - 1 tokens that end with each of (B, T), or -1 if they were never seen."""
+        contexts = [torch.zeros_like(tokens)]
+        for level in self.levels[:-1]:
+            before = contexts[-1].roll(1, dims=1)
+            before[:, 0] = 0 if len(contexts) == 1 else -1
+            wanted = before * self.size + tokens
             index = torch.searchsorted(level.keys, wanted).clamp(max=len(level.keys) - 1)
-            found = level.keys[index] == wanted
-            result = torch.where(context >= 0, level.mass[index] * found + level.backoff[context] * result, result)
-            context = torch.where((found.roll(1)) & follows, index.roll(1), -1)
-        return result[follows]
+            contexts.append(torch.where(level.keys[index] == wanted, index, -1))
+        return contexts
+
+    def __call__(self, tokens: Tensor, steps: int) -> Iterator[Tensor]:
+        """A `Predictor`."""
+        unigrams = torch.full((self.size,), float(self.levels[0].backoff[0]) / self.size)
+        unigrams[self.levels[0].keys] += self.levels[0].mass
+        for start in range(0, tokens.shape[1], steps):
+            early = min(start, len(self.levels))
+            contexts = [part[:, early:].flatten() for part in self._contexts(tokens[:, start - early : start + steps])]
+            # From the longest context down, each level gets the weight that those above it left over.
+            left, result = torch.ones(len(contexts[0])), torch.zeros(len(contexts[0]), self.size)
+            for level, context in zip(self.levels[:0:-1], contexts[:0:-1], strict=True):
+                entries, rows = spread(*torch.searchsorted(level.keys, torch.stack([context, context + 1]) * self.size))
+                places = level.keys.index_select(0, entries) + ((torch.arange(len(left)) - context) * self.size)[rows]
+                result.view(-1).index_add_(0, places, level.mass.index_select(0, entries) * left.index_select(0, rows))
+                left = left * torch.where(context >= 0, level.backoff[context], 1)
+            yield result.addr_(left, unigrams).view(len(tokens), -1, self.size)

@@ -19,6 +19,15 @@ class BrillmCsPreTrainedModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: Any, **kwargs: Any) -> Any:
+        """Load a checkpoint of any format version so far.
+
+        Args:
+            pretrained_model_name_or_path: A folder or a Hub id.
+            kwargs: Those of any transformers model, and settings of the config to override.
+
+        Example:
+            >>> graph_alone = BrillmCsForCausalLM.from_pretrained(ENGLISH_CHECKPOINT, heavy_hitters=False)
+        """
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.network.edges.absorb_scale()

@@ -10,7 +10,7 @@ COMMANDS = {
     "evaluate": "exact perplexity on some text, beside n-gram controls",
     "inspect": "draw a text's path through the graph, with each step's energy and rivals",
 }
-EXTRAS = {"datasets": "train", "matplotlib": "plots"}
+EXTRAS = {"datasets": "train", "pyarrow": "train", "matplotlib": "plots"}
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # safetensors, tokenizers and torch.save each report a failed write in their own words, and none as an OSError.
 FAILED_WRITE = re.compile("No space left|quota exceeded|File too large|file write failed|unexpected pos|iostream error")

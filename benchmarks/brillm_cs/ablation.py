@@ -1,4 +1,4 @@
-"""Trains the published model, every memory and both penalties on the same tokens, with the heavy hitters off.
+"""Trains the published model, every memory and both penalties on the same tokens, without phrases or heavy hitters.
 
 Each run is added to the results file when it ends, and runs that are there already are not repeated.
 """
@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import set_seed
 
 from modeling_brillm_cs import DEFAULT_CHECKPOINT, BrillmCsConfig, BrillmCsForCausalLM
-from modeling_brillm_cs.configuration_brillm_cs import PUBLISHED
-from modeling_brillm_cs.evaluation import graph_probabilities, perplexity
+from modeling_brillm_cs.configuration_brillm_cs import PUBLISHED, VERSION_1
+from modeling_brillm_cs.evaluation import graph_predictor, log_probabilities, perplexity
 from modeling_brillm_cs.ngrams import KneserNey
 from modeling_brillm_cs.training.trainer import BrillmCsTrainingArguments
 
@@ -73,7 +73,10 @@ def measure(model: BrillmCsForCausalLM, scored: dict[str, Tensor], probed: Tenso
     trace = network(network.edges.weight, probed, None, network.empty_state(len(probed)))
     return {
         **{
-            name: [round(perplexity(graph_probabilities(model, cut(windows, length)).log()), 2) for length in LENGTHS]
+            name: [
+                round(perplexity(log_probabilities(model, cut(windows, length), graph_predictor(model))), 2)
+                for length in LENGTHS
+            ]
             for name, windows in scored.items()
         },
         "recall": [round(recall(trace.memories, probed, far, model.config.vocab_size), 4) for far in DISTANCES],
@@ -95,6 +98,7 @@ def main() -> None:
     scored = {name: spaced_windows(documents, SCORED_WINDOWS) for name, documents in texts.items()}
     probed = torch.stack(cut(spaced_windows(texts["validation"], 2 * PROBED_WINDOWS), 2 * LENGTH))[::2, :-1]
     controls = {f"Kneser-Ney {order}-grams": KneserNey(corpus.stream, size, order) for order in (2, 5)}
+    blank = BrillmCsForCausalLM(BrillmCsConfig(vocab_size=size))
     runs = json.loads(options.output.read_text())["runs"] if options.output.exists() else []
     summary = {
         "training_tokens": options.steps * BrillmCsTrainingArguments.per_device_train_batch_size * LENGTH,
@@ -102,7 +106,9 @@ def main() -> None:
         "recall_tokens": probed[:, max(DISTANCES) :].numel() // 8,
         "recall_of_the_commonest_token": round(float(probed.flatten().bincount().max() / probed.numel()), 4),
         "controls": {
-            name: [round(perplexity(ngrams.probabilities(cut(scored["validation"], n)).log()), 2) for n in LENGTHS]
+            name: [
+                round(perplexity(log_probabilities(blank, cut(scored["validation"], n), ngrams)), 2) for n in LENGTHS
+            ]
             for name, ngrams in controls.items()
         },
         "runs": runs,
@@ -115,7 +121,7 @@ def main() -> None:
                     continue
                 set_seed(seed)
                 config = BrillmCsConfig(
-                    **{**settings, "heavy_hitters": False},
+                    **{**VERSION_1, **settings, "heavy_hitters": False},
                     vocab_size=size, memory_size=memory_size, recent_steps=max(1, memory_size // 64),
                 )  # fmt: skip
                 model, started = BrillmCsForCausalLM.from_corpus(config, corpus.stream), time.process_time()

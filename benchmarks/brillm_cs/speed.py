@@ -18,13 +18,17 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from modeling_brillm_cs import DEFAULT_CHECKPOINT, BrillmCsConfig, BrillmCsForCausalLM, BrillmCsState
+from modeling_brillm_cs import ENGLISH_CHECKPOINT, BrillmCsConfig, BrillmCsForCausalLM, BrillmCsState
+from modeling_brillm_cs.configuration_brillm_cs import VERSION_1
 from modeling_brillm_cs.edges import strength
 
-from .harness import LENGTH, Corpus, results_file, save_results, train_quietly
+from .harness import LENGTH, Corpus, results_file, save_results, settings_of, train_quietly
 
 NEGATIVES = 400
-PROMPT = "长江是中国最长的河流，它发源于青"
+PROMPTS = {
+    "zh": "长江是中国最长的河流，它发源于青",
+    "en": "The Yangtze is the longest river in China, and it rises in the",
+}
 PATHS = ("kernels", "plain")
 
 
@@ -55,7 +59,7 @@ def straightforward_rate(model: BrillmCsForCausalLM, stream: Tensor, rows: int, 
         found = edges.find(sources[:, None], targets)
         matrices = table.index_select(0, found.clamp(min=0).flatten()).unflatten(0, found.shape)
         own = (torch.nn.functional.pad(signals, (0, 1), value=1.0)[:, None, None] @ matrices)[:, :, 0]
-        common = network.common_drive(table, sources, trace.lengths.flatten(), signals)
+        common = network.common_drive(table, sources, trace.lengths.flatten(), signals, signals)
         drives = own * (found >= 0)[..., None] + common[:, None] + network.targets()[targets]
         scores = config.energy_scale * strength(drives) + prior.of(sources[:, None], targets).log()
         optimizer.zero_grad()
@@ -66,34 +70,33 @@ def straightforward_rate(model: BrillmCsForCausalLM, stream: Tensor, rows: int, 
     return rows * LENGTH / statistics.median(seconds(step) for _ in range(steps))
 
 
-def trainer_rate(model: BrillmCsForCausalLM, stream: Tensor, steps: int) -> float:
+def trainer_rate(model: BrillmCsForCausalLM, stream: Tensor, steps: int, **arguments: Any) -> float:
     """Tokens a second through the whole `Trainer.train` call."""
-    train_quietly(model, stream, max_steps=1)
+    train_quietly(model, stream, **{**arguments, "max_steps": 1})
     started = time.process_time()
-    trainer = train_quietly(model, stream, max_steps=steps)
+    trainer = train_quietly(model, stream, **{**arguments, "max_steps": steps})
     return steps * trainer.args.train_batch_size * LENGTH / (time.process_time() - started)
 
 
-def training(stream: Tensor) -> dict[str, Any]:
+def training(stream: Tensor, checkpoint: str) -> dict[str, Any]:
+    """The checkpoint's recipe and the defaults, beside a model without phrases, trained our way and the plain way."""
+
     def fresh(**settings: Any) -> BrillmCsForCausalLM:
         return BrillmCsForCausalLM.from_corpus(BrillmCsConfig(**settings), stream)
 
-    # The peer gets its best batch size. Above 32 windows its gathered matrices take over 5 GB.
-    peer = {rows: round(straightforward_rate(fresh(), stream, rows)) for rows in (8, 32)}
-    rates = {}
-    for path, steps in zip(PATHS, (100, 12), strict=True):
-        with using(path):
-            rates[path] = trainer_rate(fresh(), stream, steps)
-    return {
-        "straightforward_tokens_per_second_by_batch": peer,
-        "tokens_per_second": {path: round(rate) for path, rate in rates.items()},
-        "ratio": {path: round(rate / max(peer.values()), 1) for path, rate in rates.items()},
-        "tokens_per_second_with_10_times_the_edges": round(trainer_rate(fresh(max_edges=200_000), stream, 60)),
+    architecture, arguments = settings_of(checkpoint)
+    rates = {
+        "straightforward, without phrases": straightforward_rate(fresh(**VERSION_1), stream, rows=8),
+        "without phrases": trainer_rate(fresh(**VERSION_1), stream, 120),
+        "defaults": trainer_rate(fresh(), stream, 120),
+        "shipped recipe": trainer_rate(fresh(**architecture), stream, 120, **arguments),
     }
+    return {"tokens_per_second": {name: round(rate) for name, rate in rates.items()}}
 
 
 def generation(model: BrillmCsForCausalLM, tokens: int = 64, repeats: int = 3) -> dict[str, Any]:
-    prompt = torch.tensor([AutoTokenizer.from_pretrained(model.name_or_path).encode(PROMPT)])
+    text = PROMPTS[model.config.run["data"]["language"]]
+    prompt = torch.tensor([AutoTokenizer.from_pretrained(model.name_or_path).encode(text)[:16]])
     peer = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
 
     def rate(generator: PreTrainedModel, sample: bool) -> float:
@@ -137,7 +140,7 @@ def long_text(model: BrillmCsForCausalLM, text: Tensor, marks: tuple[int, int] =
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="the training text")
-    parser.add_argument("--model", default=DEFAULT_CHECKPOINT)
+    parser.add_argument("--model", default=ENGLISH_CHECKPOINT)
     parser.add_argument("--output", type=Path, default=results_file("speed"))
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -145,7 +148,8 @@ def main() -> None:
     text = torch.cat(corpus.held_out).long()
     results = {
         "long_text": long_text(model, text),
-        "training": training(corpus.stream),
+        "generation": generation(model),
+        "training": training(corpus.stream, options.model),
     }
     save_results(options.output, results)
     print(options.output.read_text())

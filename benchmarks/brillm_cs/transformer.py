@@ -1,11 +1,14 @@
 """The neural control: a small Llama, trained on the same tokens for a given CPU time."""
 
 import time
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import LlamaConfig, LlamaForCausalLM
+
+from modeling_brillm_cs.evaluation import Predictor
 
 CONTEXT, BATCH = 128, 16
 
@@ -43,14 +46,15 @@ def train_transformer(
     return model.eval()
 
 
-@torch.no_grad()
-def transformer_probabilities(model: LlamaForCausalLM, documents: list[Tensor]) -> Tensor:
+def transformer_predictor(model: LlamaForCausalLM) -> Predictor:
     """Windows overlap by half, so a token has at least half the trained context unless its document is younger."""
-    found = []
-    for document in tqdm(documents, desc="Scoring", unit="doc", delay=2):
-        for start in range(0, len(document) - 1, CONTEXT // 2):
-            window = document[max(start - CONTEXT // 2, 0) : start + CONTEXT // 2 + 1].long()
-            targets = document[start + 1 : start + CONTEXT // 2 + 1].long()
-            logits = model(window[None, :-1], logits_to_keep=len(targets)).logits[0]
-            found.append(logits.softmax(-1).gather(1, targets[:, None])[:, 0])
-    return torch.cat(found)
+
+    def predict(tokens: Tensor, steps: int) -> Iterator[Tensor]:
+        half, ready = CONTEXT // 2, torch.empty(len(tokens), 0, model.config.vocab_size)
+        for start in range(0, tokens.shape[1], half):
+            window, new = tokens[:, max(start - half, 0) : start + half], min(half, tokens.shape[1] - start)
+            *whole, ready = torch.cat([ready, model(window, logits_to_keep=new).logits.softmax(-1)], 1).split(steps, 1)
+            yield from whole
+        yield ready
+
+    return predict

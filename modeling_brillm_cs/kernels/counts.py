@@ -1,4 +1,4 @@
-"""Kernels over counts: the heavy-hitter memory, its mixture, and the bigram prior."""
+"""Kernels over counts: the heavy-hitter memory, the bigram prior, and the search of sparse rows."""
 
 import numpy as np
 from numpy import ndarray
@@ -7,8 +7,9 @@ from ..experts import (
     EMPTY,
     HASH_MODULUS,
     HASH_MULTIPLIER,
-    LEAST_PROBABILITY,
     LONGEST_CONTEXT,
+    NUM_FEATURES,
+    TOPIC_PARTS,
     WINDOW_EXPERTS,
     WINDOW_PARTS,
 )
@@ -29,7 +30,7 @@ def write(
     window: ndarray, matches: ndarray, unigrams: ndarray, keys: ndarray, weights: ndarray, hits: ndarray, token: int
 ) -> None:
     leaving, size = window[2], len(unigrams)
-    if leaving != EMPTY:
+    if leaving != EMPTY and keys.size:
         unigrams[leaving] += 1
         for order in range(2):
             context, bucket = locate(window[0], window[1], order, size, keys.shape[1])
@@ -66,7 +67,7 @@ def read(window: ndarray, matches: ndarray, unigrams: ndarray, keys: ndarray, hi
         source, target = out[WINDOW_PARTS[part]], out[document + part]
         for token in range(size):
             target[token] = source[token] + (unigrams[token] if part == 0 else 0)
-    for order in range(2):
+    for order in range(2 if keys.size else 0):
         context, bucket = locate(window[-2], window[-1], order, size, keys.shape[1])
         for slot in range(keys.shape[2]):
             if keys[order, bucket, slot] // size == context:
@@ -86,40 +87,40 @@ def advance(counts: tuple, tokens: ndarray, mask: ndarray, out: ndarray) -> None
 
 
 @kernel
-def describe(counts: ndarray, frequencies: ndarray, features: ndarray, totals: ndarray) -> None:
-    experts = counts.shape[1]
+def describe(
+    probabilities: ndarray, counts: ndarray, rarity: ndarray, frequencies: ndarray, features: ndarray, totals: ndarray
+) -> None:
+    """`totals` has more columns than there are experts when there are topics."""
+    experts, zero = counts.shape[1], np.float32(0)
     for n in range(len(counts)):
+        model, extra = probabilities[n], features[n, NUM_FEATURES:]
         features[n, experts] = np.log1p(frequencies[n]) / 4
         for expert in range(experts):
-            row, total, squares, peak = counts[n, expert], np.float32(0), np.float32(0), 0
+            row, total, squares, agreement, peak = counts[n, expert], zero, zero, zero, np.int32(0)
+            bits = row.view(np.int32)  # ordered as the floats are; only a maximum of integers is vectorised
             for token in range(len(row)):
                 total += row[token]
                 squares += row[token] * row[token]
-                peak = max(peak, int(row[token]))  # Unlike a maximum of floats, this one is vectorised.
+                agreement += row[token] * model[token]
+                peak = max(peak, bits[token])
             totals[n, expert] = total
             features[n, expert] = np.log1p(total) / 4
             features[n, experts + 1 + expert] = total > 0
-            features[n, 2 * experts + 1 + expert] = peak / (total or 1)
+            features[n, 2 * experts + 1 + expert] = np.int32(peak).view(np.float32) / (total or 1)
             features[n, 3 * experts + 1 + expert] = np.sqrt(squares) / (total or 1)
-
-
-@kernel
-def mix(logits: ndarray, probabilities: ndarray, counts: ndarray, totals: ndarray, out: ndarray) -> None:
-    for n in range(len(out)):
-        shares = logits[n].copy()
-        for expert in range(counts.shape[1]):
-            if totals[n, expert] == 0:
-                shares[1 + expert] = -np.inf
-        shares = np.exp(shares - shares.max())
-        shares /= shares.sum()
-        mixed, own = out[n], shares[0]
-        for token in range(len(mixed)):
-            mixed[token] = own * probabilities[n, token] + np.float32(LEAST_PROBABILITY)
-        for expert in range(counts.shape[1]):
-            if totals[n, expert]:
-                row, worth = counts[n, expert], shares[1 + expert] / totals[n, expert]
-                for token in range(len(mixed)):
-                    mixed[token] += worth * row[token]
+            if len(extra):
+                extra[expert] = np.log(agreement / (total or 1) + 1e-4) / 4 + 1
+        if len(extra):
+            bits, squares, peak = model.view(np.int32), zero, np.int32(0)
+            for token in range(len(model)):
+                squares += model[token] * model[token]
+                peak = max(peak, bits[token])
+            extra[experts], extra[experts + 1] = np.int32(peak).view(np.float32), np.log(squares) / 3
+            for topic in range(len(TOPIC_PARTS)):
+                row, total = counts[n, TOPIC_PARTS[topic]], zero
+                for token in range(len(row)):
+                    total += row[token] * model[token] * rarity[token]
+                totals[n, experts + topic], extra[experts + 2 + topic] = total, np.log(total + 1e-3) / 3
 
 
 @kernel
@@ -132,3 +133,20 @@ def prior_after(
             row[token] = weight * unigram[token]
         for entry in range(starts[source], starts[source + 1]):
             row[targets[entry]] += mass[entry]
+
+
+@kernel
+def first_at_least(ordered: ndarray, low: int, high: int, value: int) -> int:
+    """Halves the range without a branch, as a processor cannot predict one here."""
+    length = high - low + 1
+    while length > 1:
+        half = length // 2
+        low += half * (ordered[low + half - 1] < value)
+        length -= half
+    return low
+
+
+@kernel
+def search(ordered: ndarray, low: ndarray, high: ndarray, values: ndarray, out: ndarray) -> None:
+    for n in range(len(values)):
+        out[n] = first_at_least(ordered, low[n], high[n], values[n])

@@ -1,124 +1,97 @@
 """Greedy decoding and sampling on NumPy views, since a token's arithmetic takes less time than dispatching tensors."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numba import vectorize
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
     EosTokenCriteria,
     MaxLengthCriteria,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
+    NoRepeatNGramLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
     TopKLogitsWarper,
 )
 
-from ..experts import NUM_EXPERTS, NUM_FEATURES
-from . import counts as count_kernels
-from . import edges as edge_kernels
+from ..experts import NUM_EXPERTS
+from . import steps
 
 Array = np.ndarray
-
-
-@vectorize(["float32(float32)"], cache=True)
-def gelu(x: float) -> float:
-    return 0.5 * x * (1 + math.erf(x / math.sqrt(2)))
+NO_FLOATS, NO_INTEGERS = np.empty(0, np.float32), np.empty(0, np.int64)
+NO_MAP = np.empty((0, 0), np.float32), NO_FLOATS
 
 
 def array(tensor: Tensor) -> Array:
     return np.ascontiguousarray(tensor.detach().numpy())
 
 
-def affine(function: Callable[[Tensor], Tensor], inputs: int) -> Callable[[Array], Array]:
-    """An affine function, read off its values, so that it holds whatever adapter wraps it."""
-    values = array(function(torch.eye(inputs + 1)[:, :inputs]))
-    matrix, bias = values[:-1] - values[-1], values[-1]
-    return lambda x: x @ matrix + bias
+def linear(function: Callable[[Tensor], Tensor], inputs: int) -> steps.Linear:
+    """An affine function's weight and bias. If an adapter wraps it, they are read off its values."""
+    if type(function) is nn.Linear:
+        bias = torch.zeros(function.out_features) if function.bias is None else function.bias
+        return array(function.weight), array(bias)
+    values = function(torch.eye(inputs + 1, inputs))
+    return array((values[:-1] - values[-1]).T), array(values[-1])
+
+
+def network_arrays(network: Any) -> steps.Network:
+    config, signal = network.config, network.shared.in_features
+    width, size, nodes = config.hidden_size, config.memory_size, torch.arange(config.vocab_size)
+    shared, bias = linear(network.shared, signal)
+    return steps.Network(
+        table=array(network.edges(torch.float32)),
+        edges=tuple(map(array, network.graph.tables()[0][:3])),
+        node_rows=array(network.node_rows(nodes)),
+        target_bias=array(network.targets()),
+        node_vectors=array(network.node_vectors(nodes) if config.node_terms else network.targets()),
+        shared=(shared, bias + array(network.shared_bias)),
+        narrow=linear(network.narrow, signal),
+        write=linear(lambda x: network.memory(*x.split([size, width], dim=1), None), size + width),
+        readout=linear(network.readout, size) if config.readout else NO_MAP,
+        norm=(array(network.norm.weight), array(network.norm.bias)) if config.readout else (NO_FLOATS,) * 2,
+        energy_scale=float(config.energy_scale),
+    )
+
+
+def prior_arrays(network: Any) -> steps.Prior:
+    prior, phrases = network.graph.tables()[1], network.graph.phrases()
+    tensors = prior.links.starts, prior.links.targets, prior.mass, prior.backoff, prior.unigram
+    bigrams = tuple(array(tensor if network.config.bigram_prior else tensor[:0]) for tensor in tensors)
+    if not phrases:
+        return steps.Prior(bigrams, (NO_INTEGERS,) * 4, NO_MAP, NO_MAP, NO_MAP)
+    gate = network.phrase_gate
+    maps = (linear(layer, layer.in_features) for layer in (gate.from_counts, gate.from_signal, gate.to_shares))
+    return steps.Prior(bigrams, tuple(map(array, (*phrases.links[:3], phrases.cumulative))), *maps)
 
 
 class Stepper:
     """The model's `forward` for one token in every row. Its memory must be linear, and the same at every position."""
 
     def __init__(self, model: Any, state: Any) -> None:
-        network, config = model.network, model.config
-        self.config, self.network, rows = config, network, len(state.node)
-        width, size, (edges, prior) = config.hidden_size, config.memory_size, network.graph.tables()
-        self.table, self.targets, self.lanes = (
-            array(network.edges(torch.float32)),
-            array(network.targets()),
-            (0,) * width,
+        network, gates, rows, size = model.network, model.gates, len(state.length), model.config.vocab_size
+        self.network, self.prior = network_arrays(network), prior_arrays(network)
+        self.state, self.lanes = (
+            tuple(map(array, (state.memory, state.signal, state.recent))),
+            (0,) * model.config.hidden_size,
         )
-        self.vectors = (
-            array(network.node_vectors(torch.arange(config.vocab_size))) if config.node_terms else self.targets
-        )
-        self.shared = affine(lambda z: network.shared(z) + network.shared_bias, width)
-        self.write = affine(lambda x: network.memory(*x.split([size, width], dim=1), None), size + width)
-        if config.readout:
-            self.readout, self.norm = (
-                affine(network.readout, size),
-                (array(network.norm.weight), array(network.norm.bias)),
-            )
-        self.gate_in = affine(model.gates.gate_in, NUM_FEATURES)
-        self.gate_out = affine(model.gates.gate_out, model.gates.gate_out.in_features)
-        self.edge_keys, self.edges = array(edges.keys), (array(edges.starts), array(edges.targets))
-        self.prior = tuple(
-            map(array, (prior.links.starts, prior.links.targets, prior.mass, prior.backoff, prior.unigram))
-        )
-        self.frequencies, self.node_rows = (
-            array(prior.totals),
-            array(network.node_rows(torch.arange(config.vocab_size))),
-        )
-        self.node, self.memory, self.signal = map(array, (state.node, state.memory, state.signal))
+        maps = (linear(layer, layer.in_features) for layer in (gates.gate_in, gates.gate_out))
+        self.gates = (*maps, array(gates.rarity()), array(network.graph.tables()[1].totals))
         self.counts = state.counts and tuple(tensor.numpy() for tensor in state.counts)
-        self.active = np.ones((rows, 1), bool)
-        self.seen = np.empty((rows, 1, NUM_EXPERTS, config.vocab_size), np.float32)
-
-    def drive(self, rows: Array) -> Array:
-        own = np.empty_like(self.signal)
-        edge_kernels.product(self.table, rows, self.signal, own, self.lanes)
-        return own + self.shared(self.signal)
+        self.out, self.seen = np.ones((2, rows, size), np.float32), np.empty((rows, NUM_EXPERTS, size), np.float32)
 
     def __call__(self, tokens: Array) -> Array:
-        """Read one token in each row, and return the logits that follow."""
-        wanted = self.node * self.config.vocab_size + tokens
-        found = self.edge_keys.searchsorted(wanted)
-        rows = np.array([np.where(self.edge_keys[found] == wanted, found, -1), self.node_rows[self.node]]).T.copy()
-        energy = gelu(self.drive(rows) + self.targets[tokens]) + self.vectors[tokens]
-        self.node, self.signal = tokens, self.write(np.concatenate([self.memory, energy], axis=1))
-        self.memory = self.signal
-        if self.config.readout:
-            read = self.readout(self.memory)
-            read -= read.sum(axis=1, keepdims=True) / read.shape[1]
-            spread = np.sqrt((read * read).sum(axis=1, keepdims=True) / read.shape[1] + self.network.norm.eps)
-            self.signal = read / spread * self.norm[0] + self.norm[1]
-        return self.mixed(self.scores())
-
-    def scores(self) -> Array:
-        scores, prior = np.empty((2, len(self.node), len(self.targets)), np.float32)
-        drives = self.drive(self.node_rows[self.node, None])
-        edge_kernels.all_strengths(
-            self.table, *self.edges, self.targets, self.node, self.signal, drives, scores, self.lanes
-        )
-        scores *= self.config.energy_scale
-        if self.config.bigram_prior:
-            count_kernels.prior_after(*self.prior, self.node, prior)
-            scores += np.log(prior)
-        return scores
-
-    def mixed(self, scores: Array) -> Array:
+        """Read one token in each row, and return the logits that follow. Only NumPy vectorises exp and log."""
+        steps.flow(self.network, self.prior, self.state, tokens, self.out, self.lanes)
+        strengths, prior = self.out
         if not self.counts:
-            return scores
-        count_kernels.advance(self.counts, self.node[:, None].copy(), self.active, self.seen)
-        seen = self.seen.reshape(len(scores), NUM_EXPERTS, -1)
-        features, totals = (np.empty((len(scores), size), np.float32) for size in (NUM_FEATURES, NUM_EXPERTS))
-        count_kernels.describe(seen, self.frequencies[self.node], features, totals)
-        probabilities = np.exp(scores - scores.max(axis=1, keepdims=True))
+            return strengths + np.log(prior)
+        probabilities = np.exp(strengths - strengths.max(axis=1, keepdims=True)) * prior
         probabilities /= probabilities.sum(axis=1, keepdims=True)
-        count_kernels.mix(self.gate_out(np.tanh(self.gate_in(features))), probabilities, seen, totals, scores)
-        return np.log(scores)
+        steps.mix(self.gates, self.counts, tokens, self.seen, probabilities)
+        return np.log(probabilities)
 
 
 def processor_step(processor: Any) -> Callable[[Array, Array], Array]:
@@ -134,6 +107,11 @@ def processor_step(processor: Any) -> Callable[[Array, Array], Array]:
             return scores
 
         return forbid_ending
+    if type(processor) is RepetitionPenaltyLogitsProcessor:
+        skipped = np.asarray(0 if processor.prompt_ignore_length is None else processor.prompt_ignore_length, np.int64)
+        return lambda ids, scores: steps.penalise_repeats(ids, scores, processor.penalty, skipped.reshape(-1))
+    if type(processor) is NoRepeatNGramLogitsProcessor:
+        return lambda ids, scores: steps.forbid_repeats(ids, scores, processor.ngram_size)
     if type(processor) is TopKLogitsWarper:
 
         def keep_best(ids: Array, scores: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Kernels over the table of matrices, whose shape is (rows, d + 1, d)."""
+"""Kernels over the table of matrices, whose shape is (rows, rank + 1, d)."""
 
 from typing import Any
 
@@ -27,10 +27,10 @@ def gelu(x: Any) -> tuple[Any, Any]:
 @kernel
 def affine(table: ndarray, row: int, signals: ndarray, token: int, lanes: tuple) -> Any:
     """[z, 1] @ table[row], in two sums so that one need not wait for the other."""
-    width = len(lanes)
-    base = row * (width + 1)
-    even, odd = load(table, base + width, lanes), zeros(lanes)
-    for j in range(width):
+    rank = table.shape[1] - 1
+    base = row * (rank + 1)
+    even, odd = load(table, base + rank, lanes), zeros(lanes)
+    for j in range(rank):
         even, odd = odd, even + load(table, base + j, lanes) * signals[token, j]
     return even + odd
 
@@ -47,14 +47,14 @@ def product(table: ndarray, rows: ndarray, signals: ndarray, out: ndarray, lanes
 
 @kernel
 def transposed_product(table: ndarray, rows: ndarray, gradients: ndarray, out: ndarray, lanes: tuple) -> None:
-    width = len(lanes)
+    rank = table.shape[1] - 1
     for token in range(len(rows)):
         gradient = load(gradients, token, lanes)
-        for j in range(width):
+        for j in range(rank):
             column = zeros(lanes)
             for r in range(rows.shape[1]):
                 if rows[token, r] >= 0:
-                    column = column + load(table, rows[token, r] * (width + 1) + j, lanes)
+                    column = column + load(table, rows[token, r] * (rank + 1) + j, lanes)
             out[token, j] = total(column * gradient)
 
 
@@ -78,32 +78,33 @@ def all_strengths(
 @kernel
 def contrast(
     table: ndarray, target_bias: ndarray, signals: ndarray, drives: ndarray, scale: float, order: ndarray,
-    groups: ndarray, true: tuple, rivals: tuple, gradients: tuple, pairs: tuple, lanes: tuple,
+    candidates: tuple, gradients: tuple, pairs: tuple, lanes: tuple,
 ) -> tuple[float, int]:  # fmt: skip
-    """The summed loss of each true token against its source's rivals, and all its gradients, in one pass.
+    """The summed loss of each true token among its candidates, and all its gradients, in one pass.
 
     Gradients of own edges are left as `pairs` of (row, token, gradient of the drive). Returns the loss and their count.
     """
-    width, size = len(lanes), rivals[0].shape[1] + 1
-    to_bias, to_signals, to_drives = gradients
+    all_targets, all_rows, weights = candidates
+    to_bias, to_signals, to_drives, to_weights = gradients
     pair_rows, pair_tokens, pair_gradients = pairs
-    targets, rows = np.empty(size, np.int64), np.empty(size, np.int64)
-    logits, norms = np.empty(size, np.float32), np.empty(size, np.float32)
-    slopes = np.empty((size, width), np.float32)
+    rank, size = table.shape[1] - 1, weights.shape[1]
+    targets, rows, slots = np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size, np.int64)
+    masses, norms, odds = np.empty(size, np.float32), np.empty(size, np.float32), np.empty(size, np.float32)
+    slopes, slot_of = np.empty((size, len(lanes)), np.float32), np.full(len(target_bias), -1)
     loss, used = 0.0, 0
     for token in order:
-        group, count = groups[token], 1
-        targets[0], rows[0], logits[0] = true[0][token], true[1][token], true[2][token]
-        for k in range(size - 1):
-            if rivals[2][group, k] > -np.inf and rivals[0][group, k] != targets[0]:
-                targets[count], rows[count], logits[count] = (
-                    rivals[0][group, k],
-                    rivals[1][group, k],
-                    rivals[2][group, k],
-                )
-                count += 1
+        # A token that several parts of the prior drew takes one slot, with the sum of their weights.
+        count = 0
+        for k in range(size):
+            target, slots[k] = all_targets[token, k], -1
+            if k == 0 or (weights[token, k] > 0 and slot_of[target] != 0):
+                if slot_of[target] < 0:
+                    slot_of[target], targets[count], rows[count], masses[count] = count, target, all_rows[token, k], 0
+                    count += 1
+                slots[k] = slot_of[target]
+                masses[slots[k]] += weights[token, k]
 
-        common, best = load(drives, token, lanes), np.float32(-1e30)
+        common, best = load(drives, token, lanes), np.float32(0)
         for k in range(count):
             drive = common + load(target_bias, targets[k], lanes)
             if rows[k] >= 0:
@@ -111,19 +112,22 @@ def contrast(
             energy, slope = gelu(drive)
             store(slopes, k, energy * slope)
             norms[k] = np.sqrt(total(energy * energy))
-            logits[k] += scale * norms[k]
-            best = max(best, logits[k])
-        loss += best - logits[0]
+            best, slot_of[targets[k]] = max(best, scale * norms[k]), -1
         partition = np.float32(0)
         for k in range(count):
-            logits[k] = np.exp(logits[k] - best)
-            partition += logits[k]
-        loss += np.log(partition)
-        logits[0] -= partition
+            odds[k] = np.exp(scale * norms[k] - best)
+            partition += masses[k] * odds[k]
+        loss += np.log(partition / masses[0]) + best - scale * norms[0]
+        for k in range(count):
+            odds[k] /= partition  # from here on, the loss's slope in the slot's weight
+        odds[0] -= 1 / masses[0]
+        for k in range(size):
+            if slots[k] >= 0:
+                to_weights[token, k] = odds[slots[k]]
 
         first, summed = used, zeros(lanes)
         for k in range(count):
-            gradient = load(slopes, k, lanes) * (scale * logits[k] / (partition * max(norms[k], np.float32(1e-12))))
+            gradient = load(slopes, k, lanes) * (scale * odds[k] * masses[k] / max(norms[k], np.float32(1e-12)))
             summed = summed + gradient
             store(to_bias, targets[k], load(to_bias, targets[k], lanes) + gradient)
             if rows[k] >= 0:
@@ -131,11 +135,11 @@ def contrast(
                 store(pair_gradients, used, gradient)
                 used += 1
         store(to_drives, token, summed)
-        for j in range(width):
+        for j in range(rank):
             column = zeros(lanes)
             for pair in range(first, used):
-                weights = load(table, pair_rows[pair] * (width + 1) + j, lanes)
-                column = column + weights * load(pair_gradients, pair, lanes)
+                row = load(table, pair_rows[pair] * (rank + 1) + j, lanes)
+                column = column + row * load(pair_gradients, pair, lanes)
             to_signals[token, j] = total(column)
     return loss, used
 
@@ -146,27 +150,27 @@ def update_rows(
     rate: float, decay: float, lanes: tuple,
 ) -> None:  # fmt: skip
     """Row-wise Adagrad. Each touched row's gradient is summed from its outer products and used at once."""
-    width = len(lanes)
+    rank = table.shape[1] - 1
     # Chain the pairs of each row together; `heads` is the only work that grows with the table, at 4 bytes a row.
     heads, following = np.full(len(table), -1, np.int32), np.empty(len(rows), np.int32)
     for pair in range(len(rows)):
         following[pair] = heads[rows[pair]]
         heads[rows[pair]] = pair
-    summed = np.empty((width + 1, width), np.float32)
+    summed = np.empty((rank + 1, len(lanes)), np.float32)
     for row in np.flatnonzero(heads >= 0):
-        base, pair = row * (width + 1), heads[row]
-        for j in range(width + 1):
+        base, pair = row * (rank + 1), heads[row]
+        for j in range(rank + 1):
             store(summed, j, load(table, base + j, lanes) * decay)
         while pair >= 0:
             gradient, token = load(gradients, pair, lanes), tokens[pair]
-            for j in range(width):
+            for j in range(rank):
                 store(summed, j, load(summed, j, lanes) + gradient * signals[token, j])
-            store(summed, width, load(summed, width, lanes) + gradient)
+            store(summed, rank, load(summed, rank, lanes) + gradient)
             pair = following[pair]
         square = zeros(lanes)
-        for j in range(width + 1):
+        for j in range(rank + 1):
             square = square + load(summed, j, lanes) * load(summed, j, lanes)
         squares[row] += total(square)
         step = rate / np.sqrt(squares[row])
-        for j in range(width + 1):
+        for j in range(rank + 1):
             store(table, base + j, load(table, base + j, lanes) - load(summed, j, lanes) * step)

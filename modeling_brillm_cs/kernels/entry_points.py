@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..experts import NUM_EXPERTS, NUM_FEATURES
+from ..experts import NUM_EXPERTS
 from . import counts as count_kernels
 from . import edges as edge_kernels
 from .decoding import decode as decode
@@ -27,13 +27,13 @@ def _lanes(table: Tensor) -> tuple[int, ...]:
 
 
 def product(table: Tensor, rows: Tensor, signals: Tensor) -> Tensor:
-    out = _empty(*signals.shape)
+    out = _empty(len(signals), table.shape[2])
     edge_kernels.product(*_arrays([table, rows, signals.float()]), out, _lanes(table))
     return torch.from_numpy(out)
 
 
 def transposed_product(table: Tensor, rows: Tensor, gradients: Tensor) -> Tensor:
-    out = _empty(*gradients.shape)
+    out = _empty(len(gradients), table.shape[1] - 1)
     edge_kernels.transposed_product(*_arrays([table, rows, gradients.float()]), out, _lanes(table))
     return torch.from_numpy(out)
 
@@ -48,15 +48,16 @@ def all_strengths(
 
 
 def contrast(
-    table: Tensor, target_bias: Tensor, signals: Tensor, drives: Tensor, scale: float, groups: Tensor,
-    true: tuple[Tensor, ...], rivals: tuple[Tensor, ...],
+    table: Tensor, target_bias: Tensor, signals: Tensor, drives: Tensor, scale: float, sources: Tensor,
+    candidates: tuple[Tensor, Tensor, Tensor],
 ) -> tuple[Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]:  # fmt: skip
-    gradients = tuple(table.new_zeros(tensor.shape) for tensor in (target_bias, signals, drives))
-    room = int(((rivals[1] >= 0) & (rivals[2] > -torch.inf)).sum(1)[groups].sum()) + len(groups)
-    pairs = groups.new_empty(room), groups.new_empty(room), table.new_empty(room, table.shape[2])
+    _, rows, weights = candidates
+    gradients = tuple(table.new_zeros(tensor.shape) for tensor in (target_bias, signals, drives, weights))
+    room = int(((rows >= 0) & (weights > 0)).count_nonzero()) + len(rows)
+    pairs = rows.new_empty(room), rows.new_empty(room), table.new_empty(room, table.shape[2])
     loss, used = edge_kernels.contrast(
-        *_arrays([table, target_bias, signals, drives]), np.float32(scale), *_arrays([groups.argsort(), groups]),
-        _arrays(true), _arrays(rivals), _arrays(gradients), _arrays(pairs), _lanes(table),
+        *_arrays([table, target_bias, signals.float(), drives.float()]), np.float32(scale), sources.argsort().numpy(),
+        _arrays(candidates), _arrays(gradients), _arrays(pairs), _lanes(table),
     )  # fmt: skip
     return torch.tensor(loss), gradients, tuple(tensor[:used] for tensor in pairs)
 
@@ -65,22 +66,25 @@ def update_rows(table: Tensor, squares: Tensor, factors: tuple[Tensor, ...], rat
     edge_kernels.update_rows(table.detach().numpy(), squares.numpy(), *_arrays(factors), rate, decay, _lanes(table))
 
 
+def search(ordered: Tensor, low: Tensor, high: Tensor, values: Tensor) -> Tensor:
+    out = torch.empty(values.shape, dtype=torch.long)
+    columns = (tensor.expand_as(values).flatten() for tensor in (low, high, values))
+    count_kernels.search(*_arrays([ordered, *columns]), out.view(-1).numpy())
+    return out
+
+
 def advance_counts(counts: Any, tokens: Tensor, mask: Tensor, read: bool) -> Tensor:
     out = _empty(tokens.shape[0], tokens.shape[1] * read, NUM_EXPERTS, counts.unigrams.shape[1])
     count_kernels.advance(tuple([tensor.numpy() for tensor in counts]), *_arrays([tokens, mask]), out)
     return torch.from_numpy(out)
 
 
-def describe(counts: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-    features, totals = _empty(counts.shape[0], NUM_FEATURES), _empty(counts.shape[0], NUM_EXPERTS)
-    count_kernels.describe(*_arrays([counts, frequencies]), features, totals)
-    return torch.from_numpy(features), torch.from_numpy(totals)
-
-
-def mix(logits: Tensor, probabilities: Tensor, counts: Tensor, totals: Tensor) -> Tensor:
-    out = _empty(*probabilities.shape)
-    count_kernels.mix(*_arrays([logits, probabilities, counts, totals]), out)
-    return torch.from_numpy(out)
+def describe(
+    probabilities: Tensor, counts: Tensor, rarity: Tensor, frequencies: Tensor, features: int, totals: int
+) -> tuple[Tensor, ...]:
+    out = _empty(len(counts), features), _empty(len(counts), totals)
+    count_kernels.describe(*_arrays([probabilities, counts, rarity, frequencies]), *out)
+    return tuple(map(torch.from_numpy, out))
 
 
 def prior_after(prior: Any, sources: Tensor) -> Tensor:

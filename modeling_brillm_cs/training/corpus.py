@@ -10,7 +10,8 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from ..sources import read_documents
+from ..folders import walk
+from ..sources import FORMATS, read_documents
 
 CHARACTERS_PER_BATCH = 500_000
 MAX_HELD_OUT = 160_000
@@ -22,7 +23,9 @@ PIECE_START = re.compile("[ \u4e00-\u9fa5]|(?<!\n)\n")  # No token reaches acros
 def read_at_most(characters: int, source: str, column: str, split: str) -> list[str]:
     """`read_documents`, for a job whose time or memory allows only so much text."""
     too_much = f"{source} is too large: this takes at most {characters:,} characters. Give it a sample of the text."
-    if Path(source).is_file() and Path(source).stat().st_size > characters * MAX_BYTES_PER_CHARACTER:
+    path = Path(source).expanduser()
+    files = [file for file in walk(path)[0] if file.suffix.lower() in FORMATS] if source and path.is_dir() else [path]
+    if sum(file.stat().st_size for file in files if file.is_file()) > characters * MAX_BYTES_PER_CHARACTER:
         raise ValueError(too_much)
     texts = read_documents(source, column, split)
     if sum(map(len, texts)) > characters:
@@ -41,6 +44,10 @@ def _parts(text: str) -> Iterator[str]:
 
 def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[Tensor]:
     """Each text's ids, after the end token that stands between documents.
+
+    Args:
+        tokenizer: From `train_tokenizer`, or a checkpoint's.
+        texts: One string a document.
 
     Example:
         >>> documents = encode(tokenizer, ["One text.", "Another."])
@@ -62,6 +69,13 @@ def hold_out(documents: Sequence[Tensor], share: float) -> tuple[Tensor, list[Te
     """The training stream, and two held-out halves: one to fit gates on, one to measure on.
 
     Documents are shuffled in a fixed order, whatever the run's seed. The cuts are by tokens, so one long text works.
+
+    Args:
+        documents: From `encode`.
+        share: Of the tokens, up to 160,000, for the two halves together.
+
+    Example:
+        >>> stream, gate_documents, test_documents = hold_out(encode(tokenizer, texts), share=0.03)
     """
     order = torch.randperm(len(documents), generator=torch.Generator().manual_seed(0))
     stream = torch.cat([documents[index] for index in order.tolist()])
@@ -79,7 +93,11 @@ def hold_out(documents: Sequence[Tensor], share: float) -> tuple[Tensor, list[Te
 
 
 class Windows(Dataset):
-    """Windows of `length` predictions. Neighbours share a token, and the last ends with the stream, so none is lost."""
+    """Windows of `length` predictions. Neighbours share a token, and the last ends with the stream, so none is lost.
+
+    Example:
+        >>> Trainer(model, args, train_dataset=Windows(stream, length=256))
+    """
 
     def __init__(self, stream: Tensor, length: int) -> None:
         self.stream, self.length = stream, min(length, len(stream) - 1)

@@ -37,25 +37,28 @@ class RowGradients(NamedTuple):
 
 
 def contrast(
-    table: Tensor, target_bias: Tensor, signals: Tensor, drives: Tensor, scale: float, groups: Tensor,
-    true: Candidates, rivals: Candidates,
+    table: Tensor, target_bias: Tensor, narrow: Tensor, drives: Tensor, scale: float, sources: Tensor,
+    candidates: Candidates,
 ) -> tuple[Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]:  # fmt: skip
-    """The summed loss of each true token against `rivals[groups]`.
+    """The summed loss of each true token among its candidates.
 
-    Also returns its gradients for `target_bias`, `signals` and `drives`, and the table's (rows, tokens, gradients).
+    Also returns its gradients for `target_bias`, `narrow`, `drives` and the candidates' weights, and the table's
+    (rows, tokens, gradients).
     """
     if kernels := kernels_for(table):
-        return kernels.contrast(table, target_bias, signals, drives, scale, groups, true, rivals)
-    leaves = target_bias, signals, drives = [t.detach().requires_grad_() for t in (target_bias, signals, drives)]
-    targets, rows, log_weights = (torch.cat([a[:, None], b[groups]], 1) for a, b in zip(true, rivals, strict=True))
-    log_weights[:, 1:].masked_fill_(targets[:, 1:] == targets[:, :1], -torch.inf)
-    tokens, places = torch.nonzero(log_weights > -torch.inf, as_tuple=True)
+        return kernels.contrast(table, target_bias, narrow, drives, scale, sources, candidates)
+    targets, rows, weights = candidates
+    leaves = [tensor.detach().requires_grad_() for tensor in (target_bias, narrow, drives, weights)]
+    target_bias, narrow, drives, weights = leaves
+    counted = (weights > 0) & (targets != targets[:, :1])
+    counted[:, 0] = True
+    tokens, places = torch.nonzero(counted, as_tuple=True)
     rows = rows[tokens, places]
     owned = torch.nonzero(rows >= 0)[:, 0]
-    own = product(table, rows[owned, None], signals.index_select(0, tokens[owned]))
+    own = product(table, rows[owned, None], narrow.index_select(0, tokens[owned]))
     drive = drives.index_select(0, tokens) + target_bias.index_select(0, targets[tokens, places])
-    logits = log_weights.index_put((tokens, places), scale * strength(drive.index_add_(0, owned, own)), accumulate=True)
-    loss = -logits.log_softmax(1)[:, 0].sum()
+    scores = scale * strength(drive.index_add_(0, owned, own)) + weights[tokens, places].log()
+    loss = -torch.full_like(weights, -torch.inf).index_put((tokens, places), scores).log_softmax(1)[:, 0].sum()
     *gradients, to_own = torch.autograd.grad(loss, [*leaves, own])
     return loss.detach(), tuple(gradients), (rows[owned], tokens[owned], to_own)
 
@@ -74,30 +77,34 @@ def backpropagate(
     labels: Tensor,
     dropout: float,
     seed: int,
+    bf16: bool = False,
 ) -> tuple[dict[str, Tensor], list[RowGradients]]:
     """Add the gradient of the summed loss to the dense parameters. Returns summed measures and row gradients."""
     config, table, generator = network.config, network.edges.weight.detach(), torch.Generator().manual_seed(seed)
     tokens, mask, labels = tokens[:, :-1], mask[:, :-1], labels[:, 1:]
     scored = labels != -100
-    trace = network(table, tokens, None if mask.all() else mask, network.empty_state(len(tokens)))
-
-    signals = (trace.signals * dropout_masks(tokens, config.hidden_size, dropout, generator))[scored]
-    sources, target_bias = trace.nodes[scored], network.targets()
-    drives = network.common_drive(table, sources, trace.lengths[scored], signals)
-    nodes, groups = sources.unique(return_inverse=True)
-    true, rivals = sampler.true(sources, labels[scored]), sampler.rivals(nodes, generator)
-    loss, gradients, pairs = contrast(table, target_bias, signals, drives, config.energy_scale, groups, true, rivals)
-
-    penalty, measures = network.penalties(trace, mask & scored)
-    linearised = sum((a * b).sum() for a, b in zip((target_bias, signals, drives), gradients, strict=True))
+    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=bf16):
+        trace = network(table, tokens, None if mask.all() else mask, network.empty_state(len(tokens)))
+        signals = trace.signals
+        if dropout:
+            signals = signals * dropout_masks(tokens, signals.shape[2], dropout, generator)
+        places = torch.nonzero(scored.flatten())[:, 0]
+        signals = signals.flatten(0, 1).index_select(0, places)
+        recent, target_bias, narrow = trace.recent[scored], network.targets(), network.narrow(signals).float()
+        sources, candidates = recent[:, -1], sampler(recent, signals, labels[scored], generator)
+        drives = network.common_drive(table, sources, trace.lengths[scored], signals, narrow).float()
+        penalty, measures = network.penalties(trace, mask & scored)
+        incoming = torch.nn.functional.pad(network.narrow(trace.signals[:, :-1]).detach().float(), (0, 0, 1, 0))
+    loss, gradients, pairs = contrast(table, target_bias, narrow, drives, config.energy_scale, sources, candidates)
+    inputs = target_bias, narrow, drives, candidates.weights
+    linearised = sum((a * b).sum() for a, b in zip(inputs, gradients, strict=True))
     trace.offsets.retain_grad()
     (linearised + penalty * len(sources)).backward()
 
     assert trace.offsets.grad is not None
-    incoming = torch.nn.functional.pad(trace.signals.detach()[:, :-1], (0, 0, 1, 0))
     return {"loss": loss, **{name: value.detach() * len(sources) for name, value in measures.items()}}, [
-        RowGradients._make([*pairs, signals.detach()]),
-        RowGradients.of(network.node_rows(sources)[:, None], gradients[2], signals),
+        RowGradients._make([*pairs, narrow.detach()]),
+        RowGradients.of(network.node_rows(sources)[:, None], gradients[2], narrow),
         RowGradients.of(
             trace.rows.masked_fill(~mask[..., None], -1).flatten(0, 1),
             trace.offsets.grad.flatten(0, 1),

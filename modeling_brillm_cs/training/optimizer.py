@@ -21,7 +21,7 @@ def update_rows(table: Tensor, squares: Tensor, factors: RowGradients, rate: flo
     touched, places = factors.rows.unique(return_inverse=True)
     summed = table[touched].mul_(decay)
     inputs = torch.nn.functional.pad(factors.signals, (0, 1), value=1.0)
-    for pairs in places.argsort().split(chunk_size(table, table.shape[2] ** 2)):
+    for pairs in places.argsort().split(chunk_size(table, table.shape[1:].numel())):
         summed.index_add_(0, places[pairs], inputs[factors.tokens[pairs], :, None] * factors.gradients[pairs, None])
     squares[touched] += torch.linalg.vector_norm(summed, dim=(1, 2)).square()
     table.index_add_(0, touched, summed.mul_(squares[touched].rsqrt()[:, None, None]), alpha=-rate)

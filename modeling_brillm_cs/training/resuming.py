@@ -1,17 +1,22 @@
 """Which checkpoint a run continues from, and whether it may."""
 
+import hashlib
 import json
 import re
 import zipfile
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import IterableDataset
+from tqdm.auto import tqdm
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..configuration_brillm_cs import Architecture, BrillmCsConfig
 from ..ownership import holds_our_config
+from .corpus import Windows
 
 
 def checkpoints_in(folder: str | Path) -> list[Path]:
@@ -40,6 +45,23 @@ def last_complete_checkpoint(folder: str | Path) -> str | None:
         if all(map(zipfile.is_zipfile, path.glob("rng_state*.pth"))):
             found.append((step, str(path)))
     return max(found)[1] if found else None
+
+
+def digest(dataset: Any) -> str | None:
+    """Identifies a dataset by its rows. None for a stream, and for rows that are drawn anew at each reading."""
+
+    def spelt(row: Any) -> bytes:
+        values = row.values() if isinstance(row, Mapping) else [row]
+        return str([value.tolist() if hasattr(value, "tolist") else value for value in values]).encode()
+
+    if isinstance(dataset, Windows):
+        return f"{hashlib.sha256(dataset.stream.cpu().numpy().tobytes()).hexdigest()[:16]} by {dataset.length}"
+    if isinstance(dataset, IterableDataset) or not dataset or spelt(dataset[0]) != spelt(dataset[0]):
+        return None
+    found = hashlib.sha256()
+    for index in tqdm(range(len(dataset)), desc="Checking the data", unit="row", delay=2):
+        found.update(spelt(dataset[index]))
+    return found.hexdigest()[:16]
 
 
 def _settings(config: BrillmCsConfig) -> dict[str, Any]:

@@ -27,7 +27,15 @@ def _alphabet(texts: Sequence[str], room: int) -> list[str]:
 
 
 def train_tokenizer(texts: Sequence[str], vocab_size: int = 4000) -> PreTrainedTokenizerFast:
-    """At most `vocab_size` entries. Any text comes back unchanged, and the text of a special token stays text."""
+    """A tokenizer that gives any text back unchanged, and keeps the text of a special token as text.
+
+    Args:
+        texts: What it learns its characters and subwords from.
+        vocab_size: At most so many entries, of which 258 are bytes and special tokens.
+
+    Example:
+        >>> tokenizer = train_tokenizer(read_documents("articles.jsonl"))
+    """
     if vocab_size <= len(RESERVED):
         raise ValueError(f"vocab_size must be above {len(RESERVED)}, the entries that bytes and special tokens take.")
     alphabet = _alphabet(texts, vocab_size - len(RESERVED))

@@ -1,10 +1,10 @@
 """The `Trainer` whose step costs what the edges that it touches cost."""
 
 import copy
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,20 +21,24 @@ from ..modeling_brillm_cs import BrillmCsForCausalLM
 from ..ownership import TOKENIZER_FILES, WEIGHT_FILES, check_folder, refuse_to_replace
 from .objective import RowGradients, backpropagate
 from .optimizer import GraphOptimizer
-from .resuming import check_same_run, foreign_checkpoints, last_complete_checkpoint
+from .resuming import check_same_run, digest, foreign_checkpoints, last_complete_checkpoint
 from .sampling import RivalSampler
 
 RECIPE_FIELDS = (
     "num_train_epochs", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "quantize",
     "learning_rate", "shared_learning_rate", "edge_learning_rate", "lr_scheduler_type", "warmup_steps", "max_grad_norm",
     "weight_decay", "edge_weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "num_rivals", "signal_dropout",
-    "lr_scheduler_kwargs", "data_seed", "dataloader_drop_last", "train_sampling_strategy",
+    "lr_scheduler_kwargs", "bf16", "data_seed", "dataloader_drop_last", "train_sampling_strategy",
 )  # fmt: skip
 
 
 @dataclass
 class BrillmCsTrainingArguments(TrainingArguments):
-    """`TrainingArguments`, with the defaults that suit a graph model and the options that only it has."""
+    """`TrainingArguments`, with the defaults that suit a graph model and the options that only it has.
+
+    Example:
+        >>> args = BrillmCsTrainingArguments("my-model", num_train_epochs=3, signal_dropout=0.15)
+    """
 
     per_device_train_batch_size: int = option(128, "Windows of text in a step, on each device.")
     num_train_epochs: float = option(2.0, "Passes over the text.")
@@ -60,16 +64,6 @@ class BrillmCsTrainingArguments(TrainingArguments):
         """The settings that decide the weights, for one process to reproduce them."""
         recipe = {name: value for name, value in self.to_dict().items() if name in RECIPE_FIELDS}
         return {**recipe, "per_device_train_batch_size": self.per_device_train_batch_size * self.world_size}
-
-
-def digest(dataset: Any) -> str | None:
-    """Identifies a dataset by its length and a thousand evenly spaced rows. A stream of rows cannot be read twice."""
-    if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
-        return None
-    found = hashlib.sha256(str(len(dataset)).encode())
-    for index in range(0, len(dataset), max(1, len(dataset) // 1000)):
-        found.update(str(torch.as_tensor(dataset[index].get("input_ids", ())).tolist()).encode())
-    return found.hexdigest()[:16]
 
 
 class PushAtEachSave(TrainerCallback):
@@ -98,6 +92,13 @@ class BrillmCsTrainer(Trainer):
 
     Batches hold `input_ids` and `labels`, and may hold `attention_mask`. The logged loss is the sampled one, which is
     lower than the exact cross-entropy that `evaluate` reports.
+
+    Args:
+        model: A float32 model, usually from `BrillmCsForCausalLM.from_corpus`.
+        args: With `bf16`, the products are made in bfloat16. The other arguments are `Trainer`'s.
+
+    Example:
+        >>> BrillmCsTrainer(model, args, train_dataset=Windows(stream, length=32)).train()
     """
 
     loss_is_scaled_for_ga = True
@@ -106,8 +107,8 @@ class BrillmCsTrainer(Trainer):
     def __init__(self, model: BrillmCsForCausalLM, args: BrillmCsTrainingArguments, **kwargs: Any) -> None:
         if not hasattr(type(model), "from_corpus"):
             raise TypeError("BrillmCsTrainer trains a bare BrillmCsForCausalLM. Train PEFT adapters with Trainer.")
-        if args.fp16 or args.bf16 or model.dtype != torch.float32:
-            raise ValueError("BrillmCsTrainer trains in float32: load the model so, and leave fp16 and bf16 off.")
+        if args.fp16 or model.dtype != torch.float32:
+            raise ValueError("BrillmCsTrainer keeps its weights in float32: load the model so, and leave fp16 off.")
         if args.num_rivals < 2 or not 0 <= args.signal_dropout < 1:
             raise ValueError("num_rivals must be at least 2, and signal_dropout at least 0 and below 1.")
         pushes_each_save = args.push_to_hub and args.hub_strategy != HubStrategy.END
@@ -117,8 +118,11 @@ class BrillmCsTrainer(Trainer):
         super().__init__(model=model, args=args, **kwargs)
         if pushes_each_save:
             self.add_callback(PushAtEachSave(self))
-        self.sampler = RivalSampler(*model.network.graph.tables(), args.num_rivals, model.config.bigram_prior)
         self.measures: dict[str, float] = defaultdict(float)
+
+    @cached_property
+    def sampler(self) -> RivalSampler:
+        return RivalSampler(self.model.network, self.args.num_rivals)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -161,7 +165,8 @@ class BrillmCsTrainer(Trainer):
         check_ids(tokens, network.config.vocab_size)
         check_ids(labels.masked_fill(labels == -100, 0), network.config.vocab_size, "labels")
         seed = self.args.seed * 1_000_003 + self.state.global_step
-        measures, rows = backpropagate(network, self.sampler, tokens, mask, labels, self.args.signal_dropout, seed)
+        dropout, bf16 = self.args.signal_dropout, self.args.bf16
+        measures, rows = backpropagate(network, self.sampler, tokens, mask, labels, dropout, seed, bf16)
         self.graph_optimizer.pending += rows
         items = max(float(num_items_in_batch), 1.0)
         if self.accelerator.sync_gradients:
@@ -199,7 +204,7 @@ class BrillmCsTrainer(Trainer):
         """
         if self.args.save_strategy != "no":
             refuse_to_replace(foreign_checkpoints(self.args.output_dir))
-        self.model.config.last_training = {**self.args.recipe(), "sample of the data": digest(self.train_dataset)}
+        self.model.config.last_training = {**self.args.recipe(), "train_dataset": digest(self.train_dataset)}
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:

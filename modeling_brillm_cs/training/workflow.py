@@ -114,6 +114,7 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
     results = evaluate(model, test_documents, ngrams, gate_documents)
     results["text"] = "separate evaluation text" if eval_texts else "a held-out slice of the data"
     model.config.run |= {"results": results, "fingerprint": fingerprint(model), "training_cpu_seconds": seconds}
+    model.config.last_training = None  # The run's record says the same.
     model.config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     write_card(model, folder, args.hub_model_id or folder.absolute().name)

@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from modeling_brillm_cs import BrillmCsConfig, BrillmCsForCausalLM
 from modeling_brillm_cs.cli import main
@@ -32,6 +33,7 @@ def tiny_model(config=None, **settings):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.15 * torch.randn_like(parameter)
+    model.generation_config = GenerationConfig.from_model_config(model.config)  # so small a vocabulary must repeat
     return model.eval()
 
 

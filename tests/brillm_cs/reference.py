@@ -42,25 +42,59 @@ def edge(model, u, v):
     matrix, bias = network.shared.weight, network.shared_bias
     if config.node_terms:
         rows, bias = [*rows, len(own) + u], bias + network.target_bias[v]
+    narrow = network.narrow.weight if config.edge_rank else torch.eye(matrix.shape[1])
     for row in rows:
-        matrix, bias = matrix + network.edges.weight[row, :-1].T, bias + network.edges.weight[row, -1]
+        matrix, bias = matrix + network.edges.weight[row, :-1].T @ narrow, bias + network.edges.weight[row, -1]
     return matrix, bias
 
 
-def strengths(model, tokens):
-    """‖E_v‖ for every v after every token: (T, V)."""
+def documents_with(passages):
+    """How many passages each n-gram of up to five tokens ends in. `passages` has a (token, passage) for each token."""
+    tokens = [token for token, _ in passages]
+    found = {
+        (tuple(tokens[end - n : end]), passages[end - 1][1]) for n in range(2, 6) for end in range(n, len(tokens) + 1)
+    }
+    return Counter(gram for gram, _ in found)
+
+
+def prior(model, counts, text, signal):
+    """P(v) after `text`, from `documents_with`."""
+    network, size = model.network, model.config.vocab_size
+    bigrams = network.graph.tables()[1].after(torch.tensor(text[-1:]))[0]
+    if model.config.prior_order == 2:
+        return bigrams
+    contexts = [tuple(([-1] * n + text)[-n:]) for n in range(2, model.config.prior_order)]
+
+    def mass(*gram):
+        return 4.0 * (counts[gram] - 1) + (len(gram) <= model.config.complete_order) if counts[gram] else 0.0
+
+    masses = torch.tensor([[mass(*context, v) for v in range(size)] for context in contexts])
+    totals, spread = masses.sum(1), torch.tensor([mass(*context) for context in contexts])
+    sizes = torch.cat([totals, (masses > 0).sum(1), spread]).log1p() / 2
+    gate = network.phrase_gate
+    features = torch.cat([sizes, totals.sign(), totals / (totals + spread + 1)])
+    odds = gate.to_shares((gate.from_counts(features) + gate.from_signal(signal)).tanh()).exp()
+    mixed = odds[0] * bigrams + (odds[1:] / totals.clamp(min=1)) @ masses
+    return mixed / (odds[0] + odds[1:] @ totals.sign())
+
+
+def flow(model, tokens):
+    """‖E_v‖ for every v after every token, (T, V), and each token's signal."""
     network, config = model.network, model.config
-    width, history, rows = config.hidden_size, [], []
+    width, history, rows, signals = config.hidden_size, [], [], []
     energy = gelu(1 / width + network.start_bias.weight[tokens[0]] + config.position_encoding * encoding(0, width))
     for i, u in enumerate(tokens):
         history.append(energy + network.node_vectors.weight[u] if config.node_terms else energy)
         z = remember(network.memory, config, history)
-        z = network.norm(network.readout(z)) if config.readout else z
+        if config.readout:
+            z, half = network.readout(z), config.signal_size
+            z = network.norm(z[:half] * z[:half].sigmoid() * z[half:] if half else z)
+        signals.append(z)
         shift = config.position_encoding * encoding(i + 1, width)
         energies = [gelu(w @ z + b + shift) for w, b in (edge(model, u, v) for v in range(config.vocab_size))]
         rows.append(torch.stack(energies).norm(dim=1))
         energy = energies[tokens[(i + 1) % len(tokens)]]
-    return torch.stack(rows)
+    return torch.stack(rows), signals
 
 
 def followers(tokens, context, start=0):

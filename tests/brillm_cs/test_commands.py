@@ -6,11 +6,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from modeling_brillm_cs import DEFAULT_CHECKPOINT
-from modeling_brillm_cs.card import fingerprint
 from modeling_brillm_cs.cli import main
 from modeling_brillm_cs.evaluation import BIGRAMS, FIVE_GRAMS_AND_COUNTS, GRAPH_ALONE, GRAPH_AND_COUNTS
 from modeling_brillm_cs.inspection import trace_path
@@ -19,8 +16,6 @@ from . import reference
 from .conftest import QUICK
 
 ROOT = Path(__file__).parents[2]
-# Written for this test.
-CHINESE = "长江是中国最长的河流，流经多个省份，最后在上海注入东海。长江流域人口众多，是中国重要的经济地区。"
 
 
 def recorded(folder):
@@ -98,27 +93,13 @@ def test_the_commands_own_help_does_not_wait_for_pytorch(python):
 def test_inspect_shows_the_true_energies_and_draws_text_as_text(trained, tmp_path, capsys):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(trained), AutoTokenizer.from_pretrained(trained)
     ids = tokenizer("The dog here often").input_ids
-    expected = reference.strengths(model, ids).detach()[range(len(ids) - 1), ids[1:]]
+    expected = reference.flow(model, ids)[0].detach()[range(len(ids) - 1), ids[1:]]
     assert [s.taken.energy for s in trace_path(model, tokenizer, "The dog here often")] == pytest.approx(
         expected, abs=1e-3
     )
     main(["inspect", "$北京$<b>", f"--output={tmp_path}/path.svg"])
     assert "北\t→" in capsys.readouterr().out
     assert "北→京" in ElementTree.parse(tmp_path / "path.svg").getroot().itertext()
-
-
-@torch.no_grad()
-def test_the_shipped_checkpoint_is_small_measured_and_reads_chinese(backend):
-    assert sum(file.stat().st_size for file in Path(DEFAULT_CHECKPOINT).iterdir()) <= 35_000_000
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_CHECKPOINT)
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_CHECKPOINT)
-    assert len(tokenizer) == 4000 and fingerprint(model) == recorded(DEFAULT_CHECKPOINT)["fingerprint"]
-    ids = tokenizer(CHINESE, return_tensors="pt").input_ids
-    bigrams = -model.network.graph.tables()[1].of(ids[0, :-1], ids[0, 1:]).log().mean()
-    assert model(ids, labels=ids).loss < bigrams - 0.4
-    prompt = tokenizer("中华人民", return_tensors="pt")
-    output = model.generate(**prompt, max_new_tokens=3, return_dict_in_generate=True)
-    assert tokenizer.decode(output.sequences[0]) == "中华人民共和国" and output.cache.get_seq_length() == 6
 
 
 def run_example(name, *arguments, monkeypatch):

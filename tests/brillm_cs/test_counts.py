@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from modeling_brillm_cs import BrillmCsConfig
-from modeling_brillm_cs.evaluation import GRAPH_ALONE, GRAPH_AND_COUNTS, evaluate, fit_gates
+from modeling_brillm_cs.evaluation import GRAPH_ALONE, GRAPH_AND_COUNTS, evaluate, fit_gates, log_probabilities
 from modeling_brillm_cs.heavy_hitters import WINDOW_EXPERTS, Counts
 from modeling_brillm_cs.ngrams import KneserNey
 
@@ -33,6 +33,11 @@ def test_counts_are_exact_in_the_window_and_in_a_tail_with_room(window, backend)
         text = tokens[0, :end].tolist()
         expected = [by_hand(text, context, end - min(reach or window, window)) for context, reach in WINDOW_EXPERTS]
         assert tables[end - 1].tolist() == expected + [by_hand(text, context) for context in range(3)]
+
+
+def test_without_a_tail_only_the_window_is_counted(backend):
+    tables = count(random_tokens(1, 60), window_size=8, tail_buckets=0)[0][0]
+    assert torch.equal(tables[:, len(WINDOW_EXPERTS) :], tables[:, 1:4]) and tables[-1, -3].sum() == 8
 
 
 def test_a_full_tail_keeps_heavy_hitters_and_never_counts_too_many(backend):
@@ -65,9 +70,8 @@ def test_kneser_ney_follows_chen_and_goodman(order):
         for i in range(1, len(text))
     ]
     ngrams = KneserNey(stream, VOCAB, order)
-    assert_close(ngrams.probabilities(documents), torch.tensor(expected))
-    endings = [torch.cat([stream[10:14], torch.tensor([token])]) for token in range(VOCAB)]
-    assert ngrams.probabilities(endings)[3::4].sum() == pytest.approx(1, abs=1e-5)
+    assert_close(log_probabilities(tiny_model(), documents, ngrams)[0].exp(), torch.tensor(expected))
+    assert_close(next(ngrams(stream[None, :9], 9)).sum(-1), torch.ones(1, 9))
 
 
 def test_the_prior_sums_to_one_and_can_leave_a_pair_out():

@@ -42,18 +42,25 @@ def both(model, **options):
     "settings",
     [
         *({"memory": memory} for memory in ("hybrid", "sketch", "learned", "mean")),
+        {"signal_size": 12, "edge_rank": 3, "complete_order": 4},
+        {"prior_order": 2, "topics": False},
+        {"heavy_hitters": False},
         {"heavy_hitters": False, "bigram_prior": False, "node_terms": False},
         {"memory": "sketch", "readout": False, "memory_size": 8},
     ],
     ids=str,
 )
 def test_every_step_has_the_stock_loops_scores(settings):
-    torch.testing.assert_close(*both(tiny_model(**settings), no_repeat_ngram_size=2), atol=2e-4, rtol=2e-4)
+    torch.testing.assert_close(
+        *both(tiny_model(**settings), no_repeat_ngram_size=2, repetition_penalty=1.3), atol=2e-4, rtol=2e-4
+    )
 
 
 def test_adapters_count_and_forward_runs_only_for_the_prompt(monkeypatch):
     config = LoraConfig(
-        target_modules=["shared", "readout", "gate_in"], target_parameters=["edges.weight"], init_lora_weights=False
+        target_modules=["shared", "readout", "gate_in", "from_signal"],
+        target_parameters=["edges.weight"],
+        init_lora_weights=False,
     )
     model, calls = get_peft_model(tiny_model(), config).eval(), []
     model.network.register_forward_hook(lambda *_: calls.append(1))

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, pipeline
 
-from modeling_brillm_cs import DEFAULT_CHECKPOINT
 from modeling_brillm_cs.card import write_card
 from modeling_brillm_cs.configuration_brillm_cs import MEMORY_NAMES
 from modeling_brillm_cs.training.corpus import Windows
@@ -113,7 +111,7 @@ def test_a_newer_format_and_a_push_without_a_tokenizer_are_refused(tmp_path):
     model = tiny_model()
     model.config.format_version += 1
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
         AutoModel.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="No tokenizer"):
         model._saved_tokenizer(None)
@@ -130,14 +128,6 @@ def test_a_card_keeps_text_as_text_and_drops_results_that_no_longer_hold(trained
     write_card(model, tmp_path, "user/model")
     card = ModelCard.load(tmp_path / "README.md")
     assert "changed since the recorded run" in card.text and not card.data.eval_results
-
-
-def test_the_shipped_card_is_the_generated_one_and_its_snippet_runs(tmp_path, capsys):
-    write_card(AutoModel.from_pretrained(DEFAULT_CHECKPOINT), tmp_path, "brillm-cs-wiki-zh", shipped=True)
-    shipped = Path(__file__).parents[2] / "model_cards" / "brillm-cs-wiki-zh.md"
-    assert shipped.read_text() == (tmp_path / "README.md").read_text()
-    exec(re.search("```python\n(.*?)```", shipped.read_text(), re.S)[1])
-    assert re.match("北京大学位于.", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

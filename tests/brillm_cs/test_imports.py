@@ -14,7 +14,7 @@ from modeling_brillm_cs import BrillmCsForCausalLM
 ROOT = Path(modeling_brillm_cs.__file__).parents[1]
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["datasets", "evaluate", "matplotlib"]))
+sys.modules.update(dict.fromkeys(["datasets", "evaluate", "matplotlib", "pyarrow"]))
 from modeling_brillm_cs.cli import main
 
 main(["generate", "The dog", "--max_new_tokens=2", "--model", sys.argv[1]])

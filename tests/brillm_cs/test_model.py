@@ -17,14 +17,21 @@ every_memory = pytest.mark.parametrize("memory", MEMORY_NAMES)
 
 
 def reference_scores(model, tokens):
-    prior = model.network.graph.tables()[1].after(tokens).log()
-    return model.config.energy_scale * reference.strengths(model, tokens.tolist()) + prior
+    counts = reference.documents_with([(token, at // 6) for at, token in enumerate(random_tokens(400).tolist())])
+    strengths, signals = reference.flow(model, text := tokens.tolist())
+    priors = [reference.prior(model, counts, text[: i + 1], signal) for i, signal in enumerate(signals)]
+    return model.config.energy_scale * strengths + torch.stack(priors).log()
 
 
+@pytest.mark.parametrize(
+    "settings", [{"prior_order": 2}, {"signal_size": 12, "edge_rank": 3, "complete_order": 3}], ids=["narrow", "wide"]
+)
 @every_memory
-def test_logits_and_gradients_follow_the_equations(memory, backend):
-    model = tiny_model(memory=memory, heavy_hitters=False, recent_steps=2, memory_size=32, position_encoding=True)
-    tokens, weights = random_tokens(9, seed=1), torch.randn(9, VOCAB)
+def test_logits_and_gradients_follow_the_equations(memory, settings, backend):
+    model = tiny_model(
+        memory=memory, heavy_hitters=False, recent_steps=2, memory_size=32, position_encoding=True, **settings
+    )
+    tokens, weights = torch.tensor([3, 0, 0, 0, 0, 1, 0, 22, 7]), torch.randn(9, VOCAB)
     expected = reference_scores(model, tokens)
     with torch.no_grad():
         assert_close(model(tokens[None]).logits[0], expected, **CLOSE)

@@ -14,6 +14,7 @@ from modeling_brillm_cs.cli import main
 from modeling_brillm_cs.terminal import explain
 from modeling_brillm_cs.training import corpus as corpus_module
 from modeling_brillm_cs.training.corpus import Windows, encode
+from modeling_brillm_cs.training.resuming import digest
 from modeling_brillm_cs.training.trainer import BrillmCsTrainer, BrillmCsTrainingArguments
 
 from .conftest import QUICK, random_tokens, stories, tiny_model
@@ -107,10 +108,15 @@ def test_only_the_same_unfinished_run_is_resumed(trained, corpus, tmp_path):
 
 def test_the_trainer_itself_resumes_only_the_same_run(tmp_path):
     trainer_for(tmp_path).train()
-    with pytest.raises(ValueError, match="sample of the data"):
+    with pytest.raises(ValueError, match="train_dataset"):
         trainer_for(tmp_path, seed=1).train(resume_from_checkpoint=True)
     with pytest.raises(ValueError, match="num_rivals"):
         trainer_for(tmp_path, num_rivals=9).train(resume_from_checkpoint=True)
+
+
+def test_any_changed_row_of_a_dataset_is_noticed():
+    rows = [{"input_ids": tokens} for tokens in random_tokens(3000, 4)]
+    assert digest(rows) == digest(list(rows)) != digest([*rows[:1501], {"input_ids": [1]}, *rows[1502:]])
 
 
 def test_a_full_disk_gives_one_line_and_the_run_can_go_on(trained, corpus, tmp_path):
@@ -157,8 +163,9 @@ def test_escape_sequences_are_spelt_out(arguments, trained, tmp_path, monkeypatc
 def test_too_much_text_to_evaluate_is_refused_unread(trained, tmp_path, monkeypatch):
     with (tmp_path / "huge.txt").open("wb") as file:
         file.truncate(200_000_000)
-    with pytest.raises(SystemExit, match="too large.*20,000,000 characters"):
-        main(["evaluate", f"{tmp_path}/huge.txt", f"--model={trained}"])
+    for data in (tmp_path / "huge.txt", tmp_path):
+        with pytest.raises(SystemExit, match="too large.*20,000,000 characters"):
+            main(["evaluate", str(data), f"--model={trained}"])
     (tmp_path / "huge.txt").write_text("word " * 30)
     monkeypatch.setattr(corpus_module, "MAX_EVALUATION_CHARACTERS", 100)
     with pytest.raises(SystemExit, match="too large"):

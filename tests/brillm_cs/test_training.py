@@ -17,17 +17,15 @@ from .conftest import VOCAB, random_tokens, tiny_model
 QUIET = dict(use_cpu=True, disable_tqdm=True, save_strategy="no")
 
 
-class EveryRival:
+def every_rival(model):
     """Makes the sampled softmax the exact one."""
 
-    def __init__(self, model):
-        self.edges, self.prior = model.network.graph.tables()
+    def candidates(recent, signals, targets, generator):
+        targets = torch.cat([targets[:, None], torch.arange(VOCAB).repeat(len(targets), 1)], dim=1)
+        rows = model.network.graph.tables()[0].find(recent[:, -1:], targets)
+        return Candidates(targets, rows, model.network.prior(recent, signals).gather(1, targets))
 
-    def true(self, sources, targets):
-        return Candidates(targets, self.edges.find(sources, targets), self.prior.of(sources, targets).log())
-
-    def rivals(self, sources, generator):
-        return self.true(sources[:, None], torch.arange(VOCAB).repeat(len(sources), 1))
+    return candidates
 
 
 def dense(factors, table):
@@ -44,9 +42,10 @@ def train(model, folder, kind=BrillmCsTrainer, arguments=BrillmCsTrainingArgumen
     return trainer
 
 
+@pytest.mark.parametrize("settings", [{}, {"signal_size": 12, "edge_rank": 3}], ids=["narrow", "wide"])
 @pytest.mark.parametrize("memory", MEMORY_NAMES)
-def test_the_sparse_step_has_the_exact_losss_gradients(memory, backend):
-    model = tiny_model(memory=memory, heavy_hitters=False, position_encoding=True)
+def test_the_sparse_step_has_the_exact_losss_gradients(memory, settings, backend):
+    model = tiny_model(memory=memory, heavy_hitters=False, position_encoding=True, **settings)
     twin, tokens, mask = copy.deepcopy(model), random_tokens(3, 9), torch.ones(3, 9, dtype=torch.bool)
     mask[0, :2] = mask[1, -3:] = False
     labels = tokens.masked_fill(~mask, -100)
@@ -54,7 +53,7 @@ def test_the_sparse_step_has_the_exact_losss_gradients(memory, backend):
     expected = twin(tokens, attention_mask=mask, labels=labels, num_items_in_batch=1).loss
     expected.backward()
     model.config.orthogonality_weight = 0.0
-    measures, rows = backpropagate(model.network, EveryRival(model), tokens, mask, labels, dropout=0.0, seed=0)
+    measures, rows = backpropagate(model.network, every_rival(model), tokens, mask, labels, dropout=0.0, seed=0)
     assert_close(measures["loss"], expected, atol=1e-3, rtol=1e-5)
     table = model.network.edges.weight
     assert table.grad is None
@@ -80,7 +79,7 @@ def test_kernels_and_plain_pytorch_train_alike(width, monkeypatch, tmp_path):
 
 def test_a_batch_with_nothing_to_score_has_no_gradient(backend):
     model, tokens = tiny_model(), random_tokens(2, 5)
-    sampler = RivalSampler(*model.network.graph.tables(), 8, True)
+    sampler = RivalSampler(model.network, 8)
     measures, rows = backpropagate(model.network, sampler, tokens, tokens >= 0, tokens * 0 - 100, dropout=0.1, seed=0)
     assert measures["loss"] == 0 and not RowGradients.join(rows).gradients.any()
     assert not any(parameter.grad.any() for parameter in model.network.parameters() if parameter.grad is not None)
@@ -106,15 +105,39 @@ def test_adagrad_changes_only_the_rows_that_were_touched(backend):
     assert_close((table, squares), (expected, summed))
 
 
-@pytest.mark.parametrize("weigh_by_prior", [True, False])
-def test_rivals_are_weighted_without_bias(weigh_by_prior):
-    (edges, prior), nodes = tiny_model().network.graph.tables(), torch.arange(VOCAB)
-    sampler, generator = RivalSampler(edges, prior, 8, weigh_by_prior), torch.Generator().manual_seed(0)
-    total = torch.zeros(VOCAB, VOCAB)
-    for _ in range(1500):
-        rivals = sampler.rivals(nodes, generator)
-        total.scatter_add_(1, rivals.targets, rivals.log_weights.exp() / 1500)
-    assert_close(total, prior.after(nodes) if weigh_by_prior else torch.ones_like(total), atol=0, rtol=0.35)
+@pytest.mark.parametrize("settings", [{}, {"prior_order": 2}, {"bigram_prior": False}], ids=str)
+@torch.no_grad()
+def test_rivals_are_weighted_without_bias(settings, backend):
+    network, recent = tiny_model(**settings).network, random_tokens(400).unfold(0, 4, 9)
+    recent, signals = recent[:, 1 - network.config.prior_order :], torch.randn(len(recent), 8)
+    sampler, generator = RivalSampler(network, 12), torch.Generator().manual_seed(0)
+    total = torch.zeros(len(recent), VOCAB)
+    if phrases := network.graph.phrases():
+        contexts = phrases.contexts(recent)
+        share, worth = network.phrase_gate(*phrases.describe(contexts), signals)
+        network.phrase_gate.forward = lambda *_: (share, worth)  # the sampler's gate sees one document fewer
+    for _ in range(600):
+        targets, rows, weights = sampler(recent, signals, recent[:, 0], generator)
+        total.scatter_add_(1, targets[:, 1:], weights[:, 1:] / 600)
+    assert torch.equal(rows[weights > 0], sampler.edges.find(recent[:, -1:], targets)[weights > 0])
+    expected = network.prior(recent, signals) if network.config.bigram_prior else torch.ones_like(total)
+    assert_close(total, expected, atol=0, rtol=0.6)
+    assert_close(total.sum(1), expected.sum(1), atol=0, rtol=0.05)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_step_makes_no_float64_tensor(bf16, monkeypatch):
+    class NoDoubles(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    monkeypatch.setenv("BRILLM_CS_KERNELS", "0")
+    network, tokens = tiny_model(signal_size=12, edge_rank=3).network, random_tokens(400)[:18].view(2, 9)
+    with NoDoubles():
+        measures, _ = backpropagate(network, RivalSampler(network, 8), tokens, tokens >= 0, tokens, 0.1, 0, bf16)
+    assert 0 < measures["loss"] < 100
 
 
 def test_accumulation_equals_one_larger_batch(tmp_path):
