@@ -1,6 +1,6 @@
 """`pic-compressor serve` beside `llama-server` and `transformers serve`: 8 clients ask about 3 of 20 documents.
 
-Every server gets the same requests. The first few show it each document once, and the others draw at random.
+Every server gets the same requests: the first few show it each document once, and the others draw at random.
 """
 
 import random
@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--llama_flags", default=LLAMA_FLAGS)
     parser.add_argument("--llama_build", default="", help="where the program came from, for the record")
     parser.add_argument("--transformers_flags", default="--dtype bfloat16")
+    parser.add_argument("--only", type=int, help="send just the first N random requests, to a server with no cache")
     for name, default in (("requests", 24), ("documents", 20), ("tokens", 1000)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
@@ -94,6 +95,8 @@ def main() -> None:
     model = PicCompressorModel.from_pretrained(options.model)
     documents = make_documents(model, load_passages(options.data, "validation"), options.documents, options.tokens)
     opening, requests = make_requests(documents, options.requests)
+    if options.only:
+        opening, requests = [], requests[: options.only]
     hardware, name = speed.hardware(model), model.decoder_name
     sizes = {"clients": CLIENTS, "documents": len(documents), "tokens": options.tokens, "each": EACH}
     harness.keep(options.json, "setting", "requests", sizes | {"hardware": hardware, "max_tokens": MAX_TOKENS})
@@ -107,14 +110,15 @@ def main() -> None:
         with started(commands[server] + shlex.split(flags[server])) as client:
             ask(client, name, ([], Question("Ready?", [])))
             result: dict[str, Any] = {"flags": flags[server]}
-            result |= {"opening": measure(client, name, opening), "steady": measure(client, name, requests)}
+            phases = {phase: own for phase, own in (("opening", opening), ("steady", requests)) if own}
+            result |= {phase: measure(client, name, own) for phase, own in phases.items()}
             if server == "pic":
                 blind = measure(client, name, [([], question) for _, question in opening + requests])
                 harness.keep(options.json, "controls", "no_documents", f1(opening + requests, blind["replies"]))
         if server == "llama-server":
             version = subprocess.run([options.llama_server, "--version"], capture_output=True, text=True).stderr
             result |= {"build": options.llama_build or version.strip(), "weights": Path(options.gguf).stem}
-        result["f1"] = f1(opening + requests, [*result["opening"]["replies"], *result["steady"]["replies"]])
+        result["f1"] = f1(opening + requests, [reply for phase in phases for reply in result[phase]["replies"]])
         harness.keep(options.json, "servers", server, result)
 
 

@@ -14,15 +14,17 @@ def comparison(result: dict[str, Any]) -> str:
     opening, steady = (len(servers["pic"][phase]["waits"]) for phase in ("opening", "steady"))
     rows = []
     for name, own in servers.items():
-        seconds, wait = own["steady"]["seconds"], own["steady"]["first_token"]
-        overall = (opening + steady) / (own["opening"]["seconds"] + seconds)
-        rows.append([NAMES[name], f"{steady / seconds:.2f}", f"{wait:.1f}", f"{overall:.2f}", interval(own["f1"])])
-    header = ["Server", "Requests a second", "Median first token, s", "Requests a second from cold", "F1"]
+        phases = [own[phase] for phase in ("opening", "steady") if phase in own]
+        count, rate = sum(len(p["waits"]) for p in phases), len(own["steady"]["waits"]) / own["steady"]["seconds"]
+        overall, wait = count / sum(phase["seconds"] for phase in phases), own["steady"]["first_token"]
+        rows.append([NAMES[name], f"{rate:.3f}", f"{wait:.1f}", f"{overall:.3f}", interval(own["f1"]), str(count)])
+    header = ["Server", "Requests a second", "Median first token, s", "The rate from cold", "F1", "Requests"]
     hardware, llama = setting["hardware"], servers["llama-server"]
     return (
         f"{setting['clients']} clients ask about {setting['each']} of {setting['documents']} XQuAD documents of "
         f"{setting['tokens']:,} tokens, in random order, for up to {setting['max_tokens']} tokens. {opening} requests "
-        f'show every document once, and then {steady} are timed; "from cold" and F1 count all.\n\n'
+        f'show every document once, and then {steady} are timed; "from cold" and F1 count all. '
+        "transformers keeps nothing between requests, and got only the first timed ones.\n\n"
         f"{pages.table(header, rows)}\n\n"
         f"Brackets are 95% intervals. Without documents, F1 is {interval(result['controls']['no_documents'])}; it is "
         f"low throughout, as chat replies are sentences. {hardware['device']}, {hardware['threads']} threads, ours in "
