@@ -29,38 +29,38 @@ class Reading:
 
 def attend(query: Tensor, scale: float, own: Reading, shared: Sequence[Reading], cap: float | None = None) -> Tensor:
     """What each of (tokens, heads, head size) queries reads from its row's `own` tokens and from `shared` pages."""
-    kv_heads = own.pages.keys.shape[1]
-    queries = F.pad(query.reshape(len(query) * kv_heads, -1, query.shape[-1]), (0, 0, 0, 0, 0, 1))  # (.., group, size)
-    outputs = _joined(queries, scale, cap, [own, *shared]) if shared or cap else _fused(queries, scale, own)
-    return outputs[:-1].to(query.dtype).reshape(len(query), -1)
+    tokens, _, size = query.shape
+    queries = F.pad(query.reshape(tokens * own.pages.keys.shape[1], -1, size), (0, 0, 0, 0, 0, 1))  # (.., group, size)
+    if not (shared or cap):
+        outputs = _fused(queries, scale, own)
+    elif torch.is_autocast_enabled(query.device.type):
+        with torch.autocast(query.device.type, enabled=False):
+            outputs = _joined(queries, scale, cap, [own, *shared])
+    else:
+        outputs = _joined(queries, scale, cap, [own, *shared])
+    return outputs[:-1].to(query.dtype).view(tokens, -1)
 
 
 def _joined(queries: Tensor, scale: float, cap: float | None, readings: list[Reading]) -> Tensor:
     """Each page's softmax, unnormalised, then their sum by query at a common peak. Logits are float32 throughout."""
-    group, size = queries.shape[1:]
-    sums, totals, peaks = [], [], []
-    with torch.autocast(queries.device.type, enabled=False):
-        for reading in readings:
-            keys, values = reading.pages.keys, reading.pages.values
-            logits = _logits(_gather(queries, reading), keys)
-            logits = torch.add(reading.bias, (logits * (scale / cap)).tanh() if cap else logits, alpha=cap or scale)
-            peak = logits.detach().amax(dim=-1, keepdim=True)
-            weights = logits.sub_(peak).exp_()
-            total = weights.sum(dim=-1, keepdim=True)
-            if values.dtype is torch.float32:
-                read = weights @ values
-            else:  # a mean cannot overflow, as a sum can
-                read = ((weights / total).to(values.dtype) @ values) * total
-            sums.append(read.view(-1, group, size))
-            totals.append(total.view(-1, group, 1))
-            peaks.append(peak.view(-1, group, 1))
-        readers, peak = torch.cat([reading.readers.flatten() for reading in readings]), torch.cat(peaks)
-        common = peak.new_full((len(queries), group, 1), HIDDEN)
-        common.scatter_reduce_(0, readers[:, None, None].expand_as(peak), peak, "amax")
-        shares = (peak - common.index_select(0, readers)).exp_()
-        total = torch.zeros_like(common).index_add_(0, readers, shares * torch.cat(totals))
-        shares = shares / total.index_select(0, readers)
-        return shares.new_zeros(queries.shape).index_add_(0, readers, shares * torch.cat(sums))
+    count, group, size = queries.shape
+    partials = []
+    for reading in readings:
+        logits, values = _logits(_gather(queries, reading), reading.pages.keys), reading.pages.values
+        logits = torch.add(reading.bias, (logits * (scale / cap)).tanh() if cap else logits, alpha=cap or scale)
+        peak = logits.detach().amax(dim=-1, keepdim=True)
+        weights = logits.sub_(peak).exp_()
+        total = weights.sum(dim=-1, keepdim=True)
+        # In 16 bits a sum could overflow, and a mean cannot.
+        read = weights @ values if values.dtype is torch.float32 else ((weights / total).to(values) @ values) * total
+        partials.append((torch.cat([read, total], dim=-1).view(-1, group, size + 1), peak.view(-1, group, 1)))
+    sums, peaks = map(torch.cat, zip(*partials, strict=True))
+    readers = torch.cat([reading.readers.flatten() for reading in readings])
+    common = peaks.new_full((count, group, 1), HIDDEN)
+    common.scatter_reduce_(0, readers.view(-1, 1, 1).expand_as(peaks), peaks, "amax")
+    sums = sums * (peaks - common.index_select(0, readers)).exp_()
+    read, total = sums.new_zeros(count, group, size + 1).index_add_(0, readers, sums).split_with_sizes([size, 1], -1)
+    return read / total.clamp(min=1)  # only the padding's can be less
 
 
 def _logits(queries: Tensor, keys: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.utils.versions import require_version
 
-require_version("transformers>=5.25", "This PIC checkpoint's code needs it: pip install --upgrade transformers")
+require_version("transformers>=5.24", "This PIC checkpoint's code needs it: pip install --upgrade transformers")
 
 CHECKPOINT_VERSION = 4
 CHOICES = {
@@ -86,8 +86,8 @@ class PicCompressorConfig(PreTrainedConfig):
         self.check()
 
     @property
-    def answer_ends(self) -> str:
-        """The characters before which a short answer ends."""
+    def answer_closing(self) -> str:
+        """The quote that `answer_opening` leaves open, if it is in use and does."""
         return '"' if not self.prompt_length and self.answer_opening.endswith('"') else ""
 
     @classmethod

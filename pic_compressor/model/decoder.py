@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .products import project
@@ -40,12 +41,12 @@ class Layer:
 
     def begin(self, hidden: Tensor, turn: Rotation) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The normalised input, and the queries, keys and values, each (tokens, heads, head size)."""
-        inputs, own, heads = self.input_norm(hidden), self.projections, (-1, self.head_size)
+        inputs, own, heads = self.input_norm(hidden), self.projections, (hidden.shape[0], -1, self.head_size)
         if "qkv_proj" in own:
-            fused = own["qkv_proj"](inputs).unflatten(1, heads)
+            fused = own["qkv_proj"](inputs).view(heads)
             query, key, value = fused.tensor_split([-2 * self.kv_heads, -self.kv_heads], dim=1)
         else:
-            query, key, value = (own[name](inputs).unflatten(1, heads) for name in FUSED["qkv_proj"])
+            query, key, value = (own[name](inputs).view(heads) for name in FUSED["qkv_proj"])
         if self.head_norms:
             query, key = self.head_norms[0](query), self.head_norms[1](key)
         return inputs, turn(query).to(value.dtype), turn(key).to(value.dtype), value
@@ -130,12 +131,7 @@ def _norm(module: Any) -> Step:
     """Gemma's, and any in 16 bits, which rounds at places of its own, are left to their modules."""
     if module.weight.dtype is not torch.float32 or not hasattr(module, "variance_epsilon"):
         return module
-    return partial(_rms_norm, module.weight, module.variance_epsilon)
-
-
-def _rms_norm(weight: Tensor, epsilon: float, states: Tensor) -> Tensor:
-    squares = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32).square()
-    return states * (squares / len(weight) + epsilon).rsqrt() * weight
+    return partial(F.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon)
 
 
 def _capped(head: Step, cap: float, states: Tensor) -> Tensor:

@@ -67,6 +67,8 @@ class Finder:
         depth, width = len(reader.stack.layers), reader.model.config.num_attention_heads
         if not all(len(own) == 2 and own[0] in range(depth) and own[1] in range(width) for own in heads):
             raise ValueError(f"focus_heads must be [layer, head] pairs below [{depth}, {width}], not {heads}.")
+        if reader.stack.sliding and any(memory.carrier == "kv" for memory in memories):
+            raise ValueError("A kv memory for sliding layers cannot be read in parts: pass focus=False.")
         self.reader, self.heads, self.memories = reader, heads, memories
         self.firsts = list(accumulate((memory.num_tokens for memory in memories), initial=0))
         self.size = math.ceil(self.firsts[-1] / BIN_TOKENS)

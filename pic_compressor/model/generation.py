@@ -65,13 +65,8 @@ def prepare_call(
     return {**tokenizer, **options, **changes, "attention_mask": mask.long(), "cache": cache}
 
 
-def continue_rows(
-    model: Any, cache: MemoryCache, prompts: list[Tensor], ends: str, options: dict[str, Any]
-) -> list[list[int]]:
-    """The tokens that follow each row's embeddings, greedily unless `options` say otherwise.
-
-    They end before a stop token, or with one that holds a character of `ends`.
-    """
+def continue_rows(model: Any, cache: MemoryCache, prompts: list[Tensor], options: dict[str, Any]) -> list[list[int]]:
+    """The tokens that follow each row's embeddings, up to a stop token; greedily, unless `options` say otherwise."""
     if asked := options.get("generation_config"):  # generate() would warn of a config beside other settings
         limit = min(options["max_new_tokens"], asked.max_new_tokens or options["max_new_tokens"])
         fields = {name: value for name, value in asked.to_diff_dict().items() if name != "transformers_version"}
@@ -82,12 +77,11 @@ def continue_rows(
         raise ValueError("An answer is one text. For several, or for scores, call generate().")
     given = chosen("eos_token_id")
     stops = model.stop_ids | set(torch.tensor([] if given is None else given).flatten().tolist())
-    lasts = stops | model.layout.holding(ends)
     criteria = StoppingCriteriaList(options.get("stopping_criteria") or ())
     if (chosen("num_beams") or 1) == 1:
-        criteria.append(SpareFinished(cache, lasts))
+        criteria.append(SpareFinished(cache, stops))
     embeddings, mask = pad_left(prompts)
-    ending = {"eos_token_id": sorted(lasts) or None, "pad_token_id": min(stops, default=0)}
+    ending = {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
     own = {**options, **ending, "stopping_criteria": criteria, "return_dict_in_generate": False}
     rows = model.generate(inputs_embeds=embeddings, attention_mask=mask, cache=cache, **own).tolist()
     return [list(takewhile(lambda token: token not in stops, row)) for row in rows]
@@ -115,13 +109,14 @@ def greedy_unless_asked(config: GenerationConfig, options: dict[str, Any]) -> di
 
 
 class AnswerEnd(StoppingCriteria):
-    """Ends an answer before the decoder asks itself another question, and a short answer with its paragraph.
+    """Ends an answer before the decoder asks itself another question, and a short one at a blank line or `closing`.
 
     An `instruction` may rightly get many paragraphs, and one that asks for questions gets them.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], instruction: str | None) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], instruction: str | None, closing: str = "") -> None:
         ends = r"\n\s*Question:" + (r"|\n[^\S\n]*\n" if instruction is None else "")
+        ends += f"|{re.escape(closing)}" if closing and instruction is None else ""
         wants_questions = re.search(r"questions|quiz|\bask|Question:", instruction or "", re.IGNORECASE)
         self.decode, self.end = decode, re.compile("(?!)" if wants_questions else ends)
 

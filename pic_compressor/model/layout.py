@@ -31,7 +31,7 @@ class Layout:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, system_prompt: str | None = None) -> None:
         self.tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
-        self.identity, self.holding = self._encoder.identity, self._encoder.holding
+        self.identity = self._encoder.identity
         self._marks = re.compile(rf"{self._encoder.secret}m(\d+)x")
         template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
         render = partial(self._render, chat_template=FIXED_DATE * ("strftime_now" in template) + template)

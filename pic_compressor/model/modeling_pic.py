@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self, overload
 
@@ -332,11 +331,10 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
             else:
                 rows.append(self.layout.context(parts))
                 trees.append(tree)
-        ends, end = self.config.answer_ends if instruction is None else "", AnswerEnd(self.layout.text, instruction)
+        end = AnswerEnd(self.layout.text, instruction, self.config.answer_closing)
         options["stopping_criteria"] = [*(options.get("stopping_criteria") or ()), end]
-        written = self.continue_trees(rows, trees, max_new_tokens, ends, **options)
-        answers = ("".join(takewhile(lambda letter: letter not in ends, end.text(ids))) for ids in written)
-        return [[next(answers).strip() for _ in asked] for asked in questions]
+        answers = map(end.text, self.continue_trees(rows, trees, max_new_tokens, **options))
+        return [[next(answers) for _ in asked] for asked in questions]
 
     def focus(self, question: str, context: Context) -> Focus:
         """What `ask` reads: the `context` with its long memories cut down to what `question` needs, and their `spans`.
@@ -425,7 +423,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         if use_cache is not False:
             output["cache"] = cache
         if output_hidden_states:
-            output["hidden_states"] = tuple(repad(own, real, keep) for own in (*states, hidden))
+            output["hidden_states"] = tuple(repad(own, real, keep).clone() for own in (*states, hidden))
         return output.to_tuple() if return_dict is False else output
 
     def generate(
@@ -489,14 +487,9 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
 
     @torch.no_grad()
     def continue_trees(
-        self,
-        contexts: Sequence[Sequence[Part]],
-        trees: Sequence[Tree],
-        max_new_tokens: int,
-        ends: str = "",
-        **options: Any,
+        self, contexts: Sequence[Sequence[Part]], trees: Sequence[Tree], max_new_tokens: int, **options: Any
     ) -> list[list[int]]:
-        """What the decoder writes after each branch, as `continue_rows` ends it."""
+        """What the decoder writes after each branch, up to a stop token; greedily, unless `options` say otherwise."""
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         self.reader.check(contexts, [tree.height + max_new_tokens for tree in trees])
@@ -504,7 +497,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         written: list[list[int]] = []
         for group in batches(sizes, BATCH_POSITIONS):
             cache, branches = open_trees(self.reader, self.embed, contexts[group], trees[group])
-            written += continue_rows(self, cache, branches, ends, {**options, "max_new_tokens": max_new_tokens})
+            written += continue_rows(self, cache, branches, {**options, "max_new_tokens": max_new_tokens})
         return written
 
     def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, **kwargs: Any) -> None:

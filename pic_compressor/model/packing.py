@@ -19,7 +19,7 @@ class Packing:
     def pad(self, packed: Tensor, value: float = 0) -> Tensor:
         if self.index is not None:
             packed = packed.new_full((self.real.numel(), *packed.shape[1:]), value).index_copy_(0, self.index, packed)
-        return packed.unflatten(0, self.shape)
+        return packed.view(*self.shape, *packed.shape[1:])
 
     def pack(self, padded: Tensor) -> Tensor:
         packed = padded.flatten(0, 1)

@@ -15,12 +15,12 @@ MANY_TOKENS = 256
 
 def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """(tokens, inner) and (outer, inner) give (tokens, outer)."""
-    tokens = len(inputs)
+    tokens, needs_gradient = inputs.shape[0], inputs.requires_grad
     if not (tokens and inputs.is_cpu and weight.dtype is torch.float32) or torch.is_autocast_enabled("cpu"):
         return F.linear(inputs, weight, bias)
-    if CONVOLVES and tokens >= (MANY_TOKENS // 4 if inputs.requires_grad else MANY_TOKENS):
+    if CONVOLVES and tokens >= (MANY_TOKENS // 4 if needs_gradient else MANY_TOKENS):
         outputs = _convolve(inputs, weight)
-    elif inputs.requires_grad or tokens > MANY_TOKENS:
+    elif needs_gradient or tokens > MANY_TOKENS:
         return F.linear(inputs, weight, bias)
     elif CONVOLVES and tokens >= FEW_TOKENS:  # oneDNN copies its filter first, so the smaller matrix plays that part
         outputs = _convolve(weight, inputs).T.contiguous()
@@ -37,6 +37,8 @@ def _convolve(image: Tensor, filters: Tensor) -> Tensor:
 
 def _split(inputs: Tensor, weight: Tensor) -> Tensor:
     """One product for each thread over its own rows of `weight`, since one small product leaves most threads idle."""
-    parts = math.gcd(torch.get_num_threads(), len(weight))
-    outputs = torch.bmm(inputs.expand(parts, -1, -1), weight.unflatten(0, (parts, -1)).mT)
-    return outputs.transpose(0, 1).reshape(len(inputs), -1)
+    (outer, inner), tokens = weight.shape, inputs.shape[0]
+    if (parts := math.gcd(torch.get_num_threads(), outer)) == 1:
+        return F.linear(inputs, weight)
+    outputs = torch.bmm(inputs.expand(parts, tokens, inner), weight.view(parts, -1, inner).mT)
+    return (outputs if tokens == 1 else outputs.transpose(0, 1)).reshape(tokens, outer)

@@ -36,7 +36,6 @@ class Encoder:
         steps = {name: _without_prefix(spec[name]) for name in ("normalizer", "pre_tokenizer")}
         if any(step != spec[name] for name, step in steps.items()):
             self._following = Tokenizer.from_str(json.dumps(spec | steps))
-        self._holding: dict[str, frozenset[int]] = {}
         self.secret = secrets.token_hex(12)
         self._spellings = {token["id"]: token["content"] for token in controls}
         self._ids = {spelling: id for id, spelling in self._spellings.items()}
@@ -69,15 +68,6 @@ class Encoder:
         lead, rest = (self._escaped.sub(lambda m: self._spellings[int(m[1])], x) for x in (rendered[:split], renamed))
         ids = self._opening.encode(rest, add_special_tokens=False).ids
         return self.text(lead)[0] + [self._true_ids.get(id, id) for id in ids]
-
-    def holding(self, characters: str) -> frozenset[int]:
-        """The tokens in which any of these characters stands."""
-        if characters not in self._holding:
-            pieces = self._opening.decode_batch(
-                [[id] for id in range(self._opening.get_vocab_size())] if characters else []
-            )
-            self._holding[characters] = frozenset(id for id, piece in enumerate(pieces) if set(piece) & set(characters))
-        return self._holding[characters]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         # A decoder's vocabulary may be padded past its tokenizer's, and reach the aliases.

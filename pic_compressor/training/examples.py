@@ -93,7 +93,7 @@ def qa_examples(
     """
     rng, end, examples = random.Random(mix.seed), model.tokenizer.eos_token_id, []
     # After a lead, an answer starts with a space, and so with the very token that the context has.
-    quote = model.config.answer_ends if instruction is None else ""
+    quote = model.config.answer_closing if instruction is None else ""
     has_lead = model.config.lead_length or (model.config.answer_opening and not model.config.prompt_length)
     space = " " if instruction is None and has_lead and not quote else ""
     for group in mix.groups(len(passages), rng):

@@ -220,7 +220,7 @@ def test_a_loop_stops_the_decoder(model):
         ("Question: a\nQuestion: b", "Write two questions.", "Question: a\nQuestion: b"),
     ],
 )
-def test_an_answer_ends_where_it_should(model, written, instruction, answer):
+def test_an_answer_closing_where_it_should(model, written, instruction, answer):
     options, steps = forced(model, written)
     assert model.ask("Who?", "the mill", 60, instruction, **options) == answer
     assert (model.tokenizer.eos_token_id in steps) == (answer == written)

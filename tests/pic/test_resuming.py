@@ -95,7 +95,8 @@ def test_the_command_resumes_only_its_own_unfinished_run(train):
         assert status == 1 and message in err
     Path("a.txt").rename("moved.txt")
     assert train("--resume --data moved.txt --logging_steps 1")[0] == 0
-    (stage,) = AutoModel.from_pretrained("run").record["stages"]
+    calibration, stage = AutoModel.from_pretrained("run").record["stages"]
+    assert calibration["objective"] == "calibration"
     assert stage["steps"] == 2 and "origin" not in stage
 
 
