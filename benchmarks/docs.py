@@ -4,16 +4,28 @@ from collections.abc import Callable
 
 from .paper import plot as paper_plot
 from .paper import tables as paper_tables
-from .pic import cards, focus_tables, harness, pages, plot, quality_tables, serving_tables, speed_tables, store_tables
+from .pic import (
+    calibrated,
+    cards,
+    focus_tables,
+    harness,
+    pages,
+    plot,
+    quality_tables,
+    serving_tables,
+    speed_tables,
+    store_tables,
+)
 
 PAGES: dict[str, Callable[[], dict[str, str]]] = {
     "speed.md": speed_tables.tables,
     "pic-results.md": lambda: quality_tables.tables() | paper_tables.tables(),
+    "pic-decoders.md": calibrated.tables,
     "pic-store.md": store_tables.store,
     "pic-chat.md": store_tables.chat,
     "pic-serving.md": serving_tables.tables,
     "pic-long-texts.md": focus_tables.tables,
-    "../README.md": quality_tables.headlines,
+    "../README.md": lambda: quality_tables.headlines() | speed_tables.headline(),
 }
 
 

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 import pic_compressor
 from pic_compressor import PicCompressorModel
 from pic_compressor.files import read_text
+from pic_compressor.model.products import project
 
 from . import contenders
 from .costs import OTHER_MODELS, Sizes
@@ -23,16 +24,16 @@ from .llmlingua import LlmLingua
 from .meters import Peak, seconds
 
 DOCUMENT = Path(__file__).parents[2] / "examples" / "lighthouse_railway.md"
-RATIOS = (4, 16)
-BATCH, BATCH_TOKENS = 8, 2048
+RATIO = 4
+BATCH, BATCH_TOKENS = 8, 512
 SCALING_TOKENS = 4000
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=pic_compressor.DEFAULT_CHECKPOINT)
     parser.add_argument("--text", type=Path, default=DOCUMENT, help="repeated as needed")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 2048, 4096, 8000, 32768])
-    parser.add_argument("--rounds", type=int, default=3, help="for single texts at 4x; the other cases run once")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 2048, 8000])
+    parser.add_argument("--rounds", type=int, default=3, help="for single texts; batches run once")
     parser.add_argument("--device", default=str(torch.accelerator.current_accelerator(True) or "cpu"))
     parser.add_argument("--dtype", help="default: float32 on a CPU, else the model's own")
     parser.add_argument("--kvpress_python", help="the Python of an environment that has kvpress; without it, none")
@@ -56,7 +57,8 @@ def product_rate(model: PicCompressorModel) -> float:
     side, config, rates = 2048 if model.device.type == "cpu" else 8192, model.decoder.config, []
     for inner, outer in ((side, side), (config.hidden_size, config.intermediate_size)):
         a, b = (torch.randn(rows, inner, device=model.device, dtype=model.dtype) for rows in (side, outer))
-        rates += [2 * side * inner * outer / seconds(partial(torch.mm, a, b.T)) for _ in range(4)]
+        for product in (torch.nn.functional.linear, project) * 3:
+            rates.append(2 * side * inner * outer / seconds(partial(product, a, b)))
     return max(rates)
 
 
@@ -103,7 +105,7 @@ def run(options: argparse.Namespace, keep: Callable[[dict[str, Any]], None]) -> 
 
     sizes = Sizes.of(model.decoder.config)
     result: dict[str, Any] = {"hardware": hardware(model), "product_rates": [], "runs": []}
-    result["kv_operations"] = {ratio: sizes.compress(ratio) for ratio in RATIOS}
+    result["kv_operations"] = sizes.compress(RATIO)
     result["break_even"] = {
         name: own.break_even(4) for name, own in {model.decoder_name: sizes, **OTHER_MODELS}.items()
     }
@@ -111,12 +113,10 @@ def run(options: argparse.Namespace, keep: Callable[[dict[str, Any]], None]) -> 
     shapes = [(count, 1) for count in options.tokens] + [(n, BATCH) for n in options.tokens if n <= BATCH_TOKENS]
     for count, batch in tqdm(shapes, desc="Timing"):
         texts, in_window = [excerpt(model, source, count, row) for row in range(batch)], contenders.fits(model, count)
-        for number in range(options.rounds if batch == 1 and in_window else 1):
+        for _ in range(options.rounds if batch == 1 and in_window else 1):
             result["product_rates"].append(round(product_rate(model)))
-            for ratio in RATIOS[: 1 if number else None]:
-                for name, measure in methods.items():
-                    if (name in ("plain", "kvpress") and not in_window) or (name == "plain" and ratio != RATIOS[0]):
-                        continue
-                    case = {"method": name, "tokens": count, "batch": batch, "ratio": 1 if name == "plain" else ratio}
-                    result["runs"].append(case | measure(texts, ratio))
+            for name, measure in methods.items():
+                if in_window or name not in ("plain", "kvpress"):
+                    case = {"method": name, "tokens": count, "batch": batch, "ratio": 1 if name == "plain" else RATIO}
+                    result["runs"].append(case | measure(texts, RATIO))
         keep(result)

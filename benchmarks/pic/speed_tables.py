@@ -1,14 +1,18 @@
 """The tables of the docs' speed page."""
 
 import statistics
+import textwrap
 from collections.abc import Sequence
 from typing import Any
+
+from pic_compressor.model.results import interval
 
 from . import harness
 from .pages import table
 
 NAMES = {"plain": "Plain decoder", "kv": "PIC `kv`", "embeddings": "PIC `embeddings`"}
-TARGET_TOKENS = 8000
+CONTROLS = {"focus": "`kv` with `ask`'s focus", "no_context": "no context"}
+TOKENS = 8000
 
 
 class Runs:
@@ -19,13 +23,13 @@ class Runs:
         """Each (method, tokens, ratio, batch), in the order measured."""
         return list(dict.fromkeys((r["method"], r["tokens"], r["ratio"], r["batch"]) for r in self.runs))
 
-    def values(self, key: str, method: str, tokens: int = TARGET_TOKENS, ratio: int = 4, batch: int = 1) -> list[float]:
+    def values(self, key: str, method: str, tokens: int = TOKENS, ratio: int = 4, batch: int = 1) -> list[float]:
         """One for each round."""
         case = {"method": method, "tokens": tokens, "ratio": 1 if method == "plain" else ratio, "batch": batch}
         found = [run[key] for run in self.runs if key in run and case.items() <= run.items()]
         return [statistics.median(value) if isinstance(value, list) else value for value in found]
 
-    def over(self, key: str, above: str, below: str, tokens: int = TARGET_TOKENS) -> list[float]:
+    def over(self, key: str, above: str, below: str, tokens: int = TOKENS) -> list[float]:
         """The ratio of two methods within each round."""
         return [a / b for a, b in zip(self.values(key, above, tokens), self.values(key, below, tokens), strict=False)]
 
@@ -37,115 +41,73 @@ def spread(values: Sequence[float], form: str = "{:.2f}") -> str:
     return median if low == high else f"{median} ({low} to {high})"
 
 
-def targets(speed: dict[str, Any], runs: Runs) -> str:
-    limit = max(speed["product_rates"]) / speed["kv_operations"]["4"]
-    training, brillm = speed["training"], speed["brillm_generation"]
-    rows: list[tuple[str, float, list[float]]] = [
-        (
-            "`kv` compression, share of the limit",
-            0.7,
-            [TARGET_TOKENS / t / limit for t in runs.values("compress", "kv")],
-        ),
-        ("`embeddings` compression, against LLMLingua-2", 2, runs.over("compress", "LLMLingua-2", "embeddings")),
-        ("First token with `kv` compression, against the plain decoder", 2, runs.over("scratch", "plain", "kv")),
-        ("The same, against kvpress", 2, runs.over("scratch", "kvpress", "kv")),
-        (
-            "First token with `embeddings` compression, against the plain decoder",
-            4,
-            runs.over("scratch", "plain", "embeddings"),
-        ),
-        ("First token from a stored `kv` memory, against the plain decoder", 100, stored_gain(runs, "kv")),
-        ("The same, against a reused full prefix cache", 1, runs.over("stored", "plain", "kv")),
-        ("Decoding, against the plain decoder", 1.5, runs.over("decode", "kv", "plain")),
-        ("Peak memory, the plain decoder's over `kv`'s", 2.5, runs.over("peak", "plain", "kv")),
-        ("At 4,096 tokens: first token with `kv` compression", 1.2, runs.over("scratch", "plain", "kv", 4096)),
-        ("At 4,096 tokens: first token from a stored `kv` memory", 40, stored_gain(runs, "kv", 4096)),
-        (
-            "Training, against the first release",
-            1.5,
-            [a / b for a, b in zip(training["now"], training["before"], strict=True)],
-        ),
-        *(
-            (f"BriLLM-CS {mode} `generate`, against distilgpt2", 40, [own["ratio"]["kernels"]])
-            for mode, own in brillm.items()
-        ),
-    ]
-    cells = [
-        [
-            name,
-            f"{goal:g}",
-            spread(values, "{:.0f}" if goal > 10 else "{:.2f}"),
-            "yes" if statistics.median(values) >= goal else "**no**",
-        ]
-        for name, goal, values in rows
-        if values
-    ]
-    return table(["Ratio", "Target", "Measured", "Met"], cells)
-
-
-def stored_gain(runs: Runs, method: str, tokens: int = TARGET_TOKENS) -> list[float]:
-    pairs = zip(runs.values("scratch", "plain", tokens), runs.values("stored", method, tokens), strict=False)
+def stored_gain(runs: Runs) -> list[float]:
+    pairs = zip(runs.values("scratch", "plain"), runs.values("stored", "kv"), strict=True)
     return [scratch / stored for scratch, stored in pairs]
 
 
-def measures(runs: Runs, f1: dict[str, Any], batch: int) -> str:
+def measures(runs: Runs, f1: dict[str, Any]) -> str:
     rows = []
-    for case in sorted((case for case in runs.cases() if case[3] == batch), key=lambda case: case[1:3]):
-        method, tokens, ratio, _ = case
-        score = f1["controls"]["full_text"] if method == "plain" else f1[method][str(ratio)]
+    for method in dict.fromkeys(case[0] for case in runs.cases()):
         rows.append(
             [
-                f"{tokens:,}",
-                NAMES.get(method, method) + f", {ratio}x" * (method != "plain"),
-                f"{score['f1']['mean']:.1f}",
-                spread([tokens * batch / t for t in runs.values("compress", *case)], "{:,.0f}"),
-                *(spread(runs.values(key, *case)) for key in ("scratch", "stored")),
-                spread(runs.values("decode", *case), "{:.1f}"),
-                spread([size / 1e6 for size in runs.values("peak", *case)], "{:,.0f}"),
-                spread(
-                    [size / 1e6 for size in runs.values("bytes", *case)], "{:,.3f}" if "Lingua" in method else "{:,.1f}"
-                ),
+                NAMES.get(method, method),
+                interval(f1["full_text" if method == "plain" else method]["f1"], 0),
+                *(f"{statistics.median(runs.values(key, method)):.2f}" for key in ("scratch", "stored")),
+                f"{statistics.median(runs.values('decode', method)):.0f}",
+                *(f"{statistics.median(runs.values(key, method)) / 1e6:.3g}" for key in ("peak", "bytes")),
             ]
         )
-    header = ["Tokens", "Method", "F1", "Compressed, tokens/s", "First token from scratch, s", "From what is stored, s"]
-    return table([*header, "Decoding, tokens/s", "Peak MB", "Stored MB"], rows, left=2)
+    return table(["Method", "F1", "First token, s", "If stored, s", "Tokens/s", "Peak MB", "Stored MB"], rows)
+
+
+def ratios(speed: dict[str, Any], runs: Runs) -> str:
+    limit, training = max(speed["product_rates"]) / speed["kv_operations"], speed["training"]
+    rows = {
+        "First token, against the plain decoder": runs.over("scratch", "plain", "kv"),
+        "The same, against kvpress": runs.over("scratch", "kvpress", "kv"),
+        "From a stored memory, against a prefix cache": runs.over("stored", "plain", "kv"),
+        "The same, against rereading": stored_gain(runs),
+        "Decoding, against the plain decoder": runs.over("decode", "kv", "plain"),
+        "Compression, as a share of the matrix-product limit": [
+            TOKENS / t / limit for t in runs.values("compress", "kv")
+        ],
+        "Training on paragraphs, against 0.4.0": [
+            now / before for now, before in zip(training["now"], training["before"], strict=True)
+        ],
+    }
+    cells = ([name, spread(own, "{:.0f}" if min(own) > 10 else "{:.2f}")] for name, own in rows.items() if own)
+    return table(["PIC `kv`", "Ratio"], cells)
+
+
+def headline() -> dict[str, str]:
+    runs, quality = Runs(harness.recorded("speed")["runs"]), harness.recorded("at-length")
+    scratch, cached = (statistics.median(runs.over(key, "plain", "kv")) for key in ("scratch", "stored"))
+    text, whole, focused = (quality["conditions"][name]["f1"]["mean"] for name in ("full_text", "kv", "focus"))
+    words = (
+        f"After {TOKENS:,} tokens on a CPU, the first token comes {scratch:.1f} times sooner than from the plain "
+        f"decoder, compression included. From a stored memory it comes {cached:.1f} times sooner than from a prefix "
+        f"cache, and {statistics.median(stored_gain(runs)):.0f} times sooner than by rereading. At that length, F1 on "
+        f"{quality['questions']} questions is {whole:.0f} from the whole memory, {focused:.0f} from the parts that "
+        f"`ask` reads of it, and {text:.0f} from the text."
+    )
+    return {"speed": textwrap.fill(words, 120)}
 
 
 def tables() -> dict[str, str]:
-    speed, f1 = harness.recorded("speed"), harness.recorded("ratios")
-    runs, scaling, rate = Runs(speed["runs"]), speed["scaling"], max(speed["product_rates"])
-    operations, training = speed["kv_operations"]["4"], speed["training"]
-    return {
+    speed, quality = harness.recorded("speed"), harness.recorded("at-length")
+    runs, f1 = Runs(speed["runs"]), quality["conditions"]
+    controls = ", ".join(f"{title} {interval(f1[name]['f1'], 0)}" for name, title in CONTROLS.items())
+    break_even = ", ".join(f"{own['tokens']:,} for {name.split('/')[-1]}" for name, own in speed["break_even"].items())
+    texts = {
         "hardware": "{device} ({instructions}), {threads} threads, {dtype}, PyTorch {torch}.".format(
             **speed["hardware"]
-        )
-        + f" Its best matrix product ran at {rate / 1e9:.0f} GFLOP/s,\nand a token of a 4x `kv` memory takes "
-        f"{operations / 1e6:.0f} MFLOP, so the limit is {rate / operations:,.0f} tokens a second.",
-        "targets": targets(speed, runs),
-        "single": measures(runs, f1, 1),
-        "batched": measures(runs, f1, 8),
-        "scaling": "Compressing {tokens[1]:,} tokens took {time_ratio:.1f} times as long as {tokens[0]:,} "
-        "({long_seconds:.0f} s), and {peak_mb_beyond_model_and_result} MB beyond the model and the {result_mb:,} MB "
-        "result.".format(**scaling),
-        "training": f"Training runs at {spread(training['now'])} paragraphs a second, and the first release at "
-        f"{spread(training['before'])}.",
-        "break-even": table(
-            [
-                "Decoder",
-                "One question pays from, tokens",
-                "Questions that pay at 256 tokens",
-                "Sooner at 8,000",
-                "Sooner at 32,768",
-            ],
-            (
-                [
-                    name,
-                    f"{own['tokens']:,}",
-                    str(own["uses_at_256"]),
-                    f"{own['sooner_at_8000']}x",
-                    f"{own['sooner_at_32768']}x",
-                ]
-                for name, own in speed["break_even"].items()
-            ),
         ),
+        "quality": f"F1 is on {quality['questions']} questions about {quality['documents']} documents of that length, "
+        f"joined from XQuAD's paragraphs, with 95% intervals over paragraphs. Other ways to read them: {controls}.",
+        "scaling": "Compressing {tokens[1]:,} tokens took {time_ratio:.1f} times as long as {tokens[0]:,}, and "
+        "{peak_mb_beyond_model_and_result} MB beyond the model and the result.".format(**speed["scaling"])
+        + f" By operation counts, compression pays on the first question from this many tokens: {break_even}.",
     }
+    filled = {name: textwrap.fill(text, 120) for name, text in texts.items()}
+    return {**filled, "ratios": ratios(speed, runs), "measures": measures(runs, f1)}
