@@ -57,7 +57,8 @@ def quality(axes: Axes) -> None:
             "offset points",
         )
     logarithmic_x(axes, sorted(map(int, f1["kv"])), "{}x")
-    axes.set(title=f"Answers to {f1['questions']} XQuAD questions", xlabel="Compression", ylabel="F1", ylim=(0, 65))
+    title = f"{f1['questions']} XQuAD questions, each on one paragraph"
+    axes.set(title=title, xlabel="Compression", ylabel="F1", ylim=(0, 65))
     axes.legend(frameon=False, fontsize=8, loc="center", bbox_to_anchor=(0.5, 0.56))
 
 

@@ -54,7 +54,7 @@ def test_controls_are_cached_until_the_prompt_changes(base, tmp_path, monkeypatc
         for question in passage.questions:
             question.answers = ["word " + model.ask(question.text, passage.text, 6)]
     ask = model.ask_many
-    monkeypatch.setattr(model, "ask_many", lambda q, contexts, n: read.extend(contexts) or ask(q, contexts, n))
+    monkeypatch.setattr(model, "ask_many", lambda q, given, n, **kw: read.extend(given) or ask(q, given, n, **kw))
 
     def run():
         read.clear()

@@ -91,7 +91,7 @@ def test_the_usage_page_runs(tmp_path, monkeypatch):
     "page, name, expected",
     [
         ("store", "answer.text", "1987"),
-        ("serving", "answer", "Bergen"),
+        ("serving", "f'{tensor.dim()} axes, {tensor.shape[-1]} wide'", "2 axes, 576 wide"),
         ("chat", "chat.messages[3]['content']", "1987"),
         ("long-texts", "repr(smaller)", "16 slots"),
     ],
