@@ -1,7 +1,6 @@
 """Runs a frozen decoder over any mix of text and memory."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TypeGuard
@@ -145,9 +144,7 @@ class Reader:
         if observe and wanted is not None:
             watch = lambda layer, *states: observe(layer, *(x[wanted] for x in states))  # noqa: E731
         run = Pass(cache, Packing([len(line.positions) for line in lines], like.device), self.tensor(positions))
-        with nullcontext() if torch.is_grad_enabled() else torch.inference_mode():  # spares small steps bookkeeping
-            hidden = run.run(stack.layers, hidden, wanted, watch, ahead, self.checkpoints)
-        return stack.norm(hidden)
+        return stack.norm(run.run(stack.layers, hidden, wanted, watch, ahead, self.checkpoints))
 
     def _embed_all(self, pieces: list[Text]) -> Tensor:
         """The pieces end to end, with one look-up for all of their ids."""
