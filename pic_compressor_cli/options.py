@@ -182,10 +182,10 @@ class TrainOptions(DataOptions):
     output_dir: str = option("where the checkpoint goes", "runs/pic")
     resume: bool = option("go on from the last whole checkpoint in the output folder", False)
     objective: str = option(
-        "distill: match the decoder reading the text; pretrain: rebuild and continue it; qa: answer questions; "
-        "prompt: train only the task prompt, on questions about plain text",
+        "distill: match the decoder reading the text; quiz: the same, on questions made by rule; pretrain: rebuild and "
+        "continue it; qa: answer questions; prompt: train only the task prompt, on questions about plain text",
         "distill",
-        choices=("distill", "pretrain", "qa", "prompt"),
+        choices=("distill", "quiz", "pretrain", "qa", "prompt"),
     )
     base: str | None = option("the frozen model (default: HuggingFaceTB/SmolLM2-135M-Instruct)")
     base_revision: str | None = option("its commit, branch or tag")
@@ -209,10 +209,14 @@ class TrainOptions(DataOptions):
         choices=("counted", "learned"),
     )
     segment_size: int | None = option("the most tokens that attend to each other (default: 256)")
+    context_slots: int | None = option(
+        "of the memory before it, that a segment attends to (default: 128 after calibration, else 0)"
+    )
     compressor_layers: int | None = option("that memory tokens run through (default: 6; all in the plain form)")
     lora_rank: int | None = option("of the compressor's adapter (default: 16)")
     ratios: tuple[float, ...] = option("each example draws one; the first is the checkpoint's default", (4,))
     group_sizes: tuple[int, ...] = option("each example joins one of these numbers of passages", (1, 1, 1, 2, 4))
+    planted: float = option("qa and quiz: the share of passages that get random strings, and questions on them", 0.0)
     prompt_steps: int = option(
         "qa: steps that first train a task prompt on text, if there is none or it has no lead", 150
     )

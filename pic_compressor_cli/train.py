@@ -50,12 +50,15 @@ CONFIG_FIELDS = {"base": "base_model", "decoder": "decoder_model"} | {
         "blocks",
         "salience",
         "segment_size",
+        "context_slots",
         "compressor_layers",
         "lora_rank",
     )
 }
+FREE_FIELDS = ("segment_size", "context_slots")  # no weight's shape depends on them
 EXAMPLES: dict[str, Any] = {
     "qa": training.qa_examples,
+    "quiz": training.quiz_examples,
     "pretrain": training.pretraining_examples,
     "distill": training.distillation_examples,
 }
@@ -78,7 +81,7 @@ ORIGIN_OPTIONS = (  # with the data, they decide the examples and the weights th
 def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     args = training_arguments(options, trainer_flags)
     checkpoint = resume_point(options, args)
-    mix = training.Mix(options.ratios, options.group_sizes, args.seed)
+    mix = training.Mix(options.ratios, options.group_sizes, args.seed, options.planted)
     is_qa = options.objective in ("qa", "prompt")
     if options.salience == "learned" and not (is_qa or options.init_from):
         raise ValueError("Salience is learned from questions: --salience learned needs --objective qa.")
@@ -92,6 +95,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     origin = {name: getattr(options, name) for name in ORIGIN_OPTIONS}
     origin |= {"data": digest(data), "text_data": digest(extras.texts), "chat_data": digest(extras.chats)}
     origin["rarity_data"] = digest(wider_text)
+    origin |= {name: value for name in ("planted", *FREE_FIELDS) if (value := getattr(options, name))}
     if checkpoint and Path(checkpoint, SETTINGS_NAME).exists():  # as the trainer will, but before any slow step
         check_settings(Path(checkpoint), run_settings(args, origin))
     facts = {**description(options), "origin": origin}
@@ -194,7 +198,7 @@ def build_model(options: TrainOptions, args: TrainingArguments, checkpoint: str 
     settings = {key: value for name, key in CONFIG_FIELDS.items() if (value := getattr(options, name)) is not None}
     placement = {"dtype": options.dtype, "device_map": args.device}
     if start := checkpoint or options.init_from:
-        model = load_checkpoint(start, **placement)
+        model = load_checkpoint(start, **placement, **{key: settings[key] for key in FREE_FIELDS if key in settings})
         for key, value in settings.items():
             if getattr(model.config, key) not in (value, os.path.abspath(str(value))) and key != "base_revision":
                 raise ValueError(f"{start} has {key} {getattr(model.config, key)}, which cannot become {value}.")
@@ -235,6 +239,7 @@ def description(options: TrainOptions) -> dict[str, Any]:
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
+        **({"planted": options.planted} if options.planted else {}),
         **({"distilled_per_example": round(extra_share, 3), **extras} if extra_share else {}),
     }
 

@@ -8,6 +8,7 @@ from .examples import (
     distillation_examples,
     pretraining_examples,
     qa_examples,
+    quiz_examples,
     sample_examples,
 )
 from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
@@ -30,6 +31,7 @@ __all__ = [
     "pretraining_examples",
     "qa_examples",
     "question_examples",
+    "quiz_examples",
     "sample_examples",
     "train_prompt",
 ]

@@ -17,12 +17,15 @@ from ..model.branches import IGNORE, PADDING, STEM
 from ..model.layout import MAX_CHARACTERS
 from ..model.modeling_pic import PicCompressorModel
 from ..model.segments import Tokens, segment_edges
+from .quizzes import Planter, gap_questions
 
 Example = dict[str, Any]
 Branch = tuple[list[int], list[int]]  # tokens that are given, then tokens that are scored
 
 AS_TEXT = 0.0
 MAX_QUESTIONS = 8  # for each passage in one example; the rest go into further examples
+MAX_GROUP_QUESTIONS = 40  # of a long context, only so many are asked
+GAP_QUESTIONS = 5  # for each segment
 CONTINUATION_TOKENS = 48
 QUOTES = 3
 QUOTE_TOKENS = 24
@@ -69,12 +72,15 @@ class Mix:
     ratios: Sequence[float] = (4,)
     group_sizes: Sequence[int] = (1,)  # how many neighbouring passages make one context
     seed: int = 0
+    planted: float = 0  # the share of passages that get random strings, and questions on them
 
     def __post_init__(self) -> None:
         if not self.ratios or any(not ratio >= 1 and ratio != AS_TEXT for ratio in self.ratios):
             raise ValueError(f"Each ratio must be at least 1, not {list(self.ratios)}.")
         if not self.group_sizes or min(self.group_sizes) < 1:
             raise ValueError(f"Each group size must be at least 1, not {list(self.group_sizes)}.")
+        if not 0 <= self.planted <= 1:
+            raise ValueError(f"planted is a share of the passages, from 0 to 1, not {self.planted}.")
 
     def groups(self, count: int, rng: random.Random) -> Iterator[slice]:
         start = 0
@@ -92,6 +98,9 @@ def qa_examples(
     Half of the groups are compressed as one document, and half as memories that are then joined.
     """
     rng, end, examples = random.Random(mix.seed), model.tokenizer.eos_token_id, []
+    if mix.planted:
+        plant = Planter([passage.text for passage in passages], rng)
+        passages = [plant(passage) if rng.random() < mix.planted else passage for passage in passages]
     # After a lead, an answer starts with a space, and so with the very token that the context has.
     quote = model.config.answer_closing if instruction is None else ""
     has_lead = model.config.lead_length or (model.config.answer_opening and not model.config.prompt_length)
@@ -101,6 +110,8 @@ def qa_examples(
         for first in range(0, max(len(passage.questions) for passage in members), MAX_QUESTIONS):
             asked = [passage for passage in members if passage.questions[first:]]
             questions = [q for passage in asked for q in passage.questions[first : first + MAX_QUESTIONS]]
+            if len(questions) > MAX_GROUP_QUESTIONS:
+                questions = rng.sample(questions, MAX_GROUP_QUESTIONS)
             tree = model.question_tree([question.text for question in questions], instruction)
             answers = [[*model.layout.ids(space + question.answers[0] + quote), end] for question in questions]
             texts = [passage.text for passage in asked]
@@ -121,6 +132,14 @@ def excerpts(model: PicCompressorModel, texts: Sequence[str], mix: Mix) -> Itera
             start, end = edges[group.start], edges[group.stop]
             if end - start >= MIN_TOKENS and (piece := text[starts[start] : starts[end]]).strip():
                 yield piece, tokens.ids[start:end], tokens.ids[end : 2 * end - start + 1]
+
+
+def quiz_examples(model: PicCompressorModel, texts: Sequence[str], mix: Mix) -> list[Example]:
+    """Match the decoder reading the text, in the layout of `ask`, on questions that are made by rule."""
+    rng = random.Random(mix.seed)
+    segments = (text for text, _, _ in excerpts(model, texts, Mix(seed=mix.seed)))
+    passages = [Passage(text.strip(), gap_questions(text, GAP_QUESTIONS, rng)) for text in segments]
+    return [{**row, "distill": True} for row in qa_examples(model, passages, mix)] if passages else []
 
 
 def pretraining_examples(model: PicCompressorModel, texts: Sequence[str], mix: Mix) -> list[Example]:
