@@ -6,10 +6,12 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from .integrations.vllm import prompt_embeds
+from .kernels.backend import compile_stack
 from .model.configuration_pic import PicCompressorConfig
 from .model.memory import Memory
 from .model.modeling_pic import PicCompressorModel
 from .model.pipeline_pic import TASK, PicQuestionAnsweringPipeline
+from .model.reader import Reader
 from .store import MemoryStore
 from .tasks.chat import Chat
 from .tasks.summaries import summarize
@@ -17,6 +19,7 @@ from .tasks.summaries import summarize
 DEFAULT_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-kv")
 EMBEDDINGS_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-embeddings")
 
+Reader.compiler = compile_stack
 AutoConfig.register(PicCompressorConfig.model_type, PicCompressorConfig, exist_ok=True)
 for _auto_class in (AutoModel, AutoModelForCausalLM):
     _auto_class.register(PicCompressorConfig, PicCompressorModel, exist_ok=True)

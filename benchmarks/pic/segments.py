@@ -26,7 +26,9 @@ def main() -> None:
     parser.add_argument("--documents", type=int, default=3)
     options, rng = parser.parse_args(), random.Random(0)
     model = PicCompressorModel.from_decoder(options.model)
-    documents = rng.sample(join_passages(hold_out_passages(load_passages(options.data))[1], PARAGRAPHS), options.documents)
+    documents = rng.sample(
+        join_passages(hold_out_passages(load_passages(options.data))[1], PARAGRAPHS), options.documents
+    )
     losses: dict[tuple[int, int], list[torch.Tensor]] = {setting: [] for setting in SETTINGS}
     seconds = dict.fromkeys(SETTINGS, 0.0)
     for document in documents:
@@ -56,7 +58,9 @@ def tables() -> dict[str, str]:
         f"Calibrated SmolLM2-135M at 4x, on the answers to {own['questions']} held-out SQuAD questions about "
         f"{own['documents']} documents of {own['paragraphs']} paragraphs (`benchmarks.pic.segments`)."
     )
-    return {"segments": table(["`segment_size`", "`context_slots`", "KL from the text"], rows, left=0) + "\n\n" + method}
+    return {
+        "segments": table(["`segment_size`", "`context_slots`", "KL from the text"], rows, left=0) + "\n\n" + method
+    }
 
 
 if __name__ == "__main__":

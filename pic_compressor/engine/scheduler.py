@@ -134,7 +134,7 @@ class Engine:
         return True
 
     def _logits(self, states: Tensor) -> Tensor:
-        return self.model.reader.stack.head(states).float().cpu()
+        return self.model.reader.logits(states).float().cpu()
 
 
 def _advance(row: _Running, logits: Tensor) -> bool:

@@ -86,21 +86,28 @@ class TokenLayer(DynamicLayer):
     def update(self, key: Tensor, value: Tensor, *args: Any, ahead: int = 0, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Append columns. `ahead` is the number that are known to follow."""
         before = self.get_seq_length()
-        after = before + key.shape[2]
-        held = [self.keys, self.values] if before else [key[:, :, :0], value[:, :, :0]]
         if torch.is_grad_enabled():
+            held = [self.keys, self.values] if before else [key[:, :, :0], value[:, :, :0]]
             self.hold(*(torch.cat([old.to(new), new], dim=2) for old, new in zip(held, (key, value), strict=True)))
-            return self.keys, self.values
-        if not self._buffers or self._buffers[0].shape[2] < after:
-            capacity = after + ahead + max(MIN_ROOM, after // 8)
-            self._buffers = [key.new_empty(*key.shape[:2], capacity, key.shape[3]) for _ in held]
-            for buffer, old in zip(self._buffers, held, strict=True):
-                buffer[:, :, :before] = old
-        for buffer, new in zip(self._buffers, (key, value), strict=True):
-            buffer[:, :, before:after] = new
-        self.keys, self.values = (buffer[:, :, :after] for buffer in self._buffers)
-        self.is_initialized = True
+        else:
+            self.extend(key, key.shape, ahead)
+            self.keys[:, :, before:], self.values[:, :, before:] = key, value
         return self.keys, self.values
+
+    def extend(self, like: Tensor, shape: Sequence[int], ahead: int, clear: bool = False) -> list[Tensor]:
+        """Add columns of that shape, for the caller to fill. Returns the buffers, of which `keys` and `values` are views."""
+        before = self.get_seq_length()
+        after = before + shape[2]
+        if not self._buffers or self._buffers[0].shape[2] < after or self._buffers[0].dtype is not like.dtype:
+            capacity = after + ahead + max(MIN_ROOM, after // 8)
+            self._buffers = [like.new_empty(*shape[:2], capacity, shape[3]) for _ in range(2)]
+            if before:
+                self._buffers[0][:, :, :before], self._buffers[1][:, :, :before] = self.keys, self.values
+        keys, values = self._buffers
+        self.keys, self.values, self.is_initialized = keys.narrow(2, 0, after), values.narrow(2, 0, after), True
+        if clear:
+            self.keys[:, :, before:], self.values[:, :, before:] = 0, 0
+        return self._buffers
 
     def hold(self, keys: Tensor, values: Tensor) -> None:
         """Stand for these tensors, which are never written to."""

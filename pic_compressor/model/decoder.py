@@ -22,6 +22,24 @@ FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj
 
 
 @dataclass(frozen=True)
+class Projection:
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return project(inputs, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Tensor
+    epsilon: float
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return F.rms_norm(states, self.weight.shape, self.weight, self.epsilon)
+
+
+@dataclass(frozen=True)
 class Layer:
     """All of a decoder layer but its attention. Tokens lie end to end, (tokens, hidden), so none is padding."""
 
@@ -65,7 +83,7 @@ class Layer:
         return hidden + (norms[1](change) if norms else change)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stack:
     """Everything between a decoder's embeddings and its logits."""
 
@@ -124,14 +142,14 @@ def projections(layer: nn.Module) -> Iterator[tuple[str, str, Any]]:
 
 def linear(module: nn.Module) -> Step:
     """One that is quantised, or that an adapter has replaced, runs as it is."""
-    return partial(project, weight=module.weight, bias=module.bias) if type(module) is nn.Linear else module
+    return Projection(module.weight, module.bias) if type(module) is nn.Linear else module
 
 
 def _norm(module: Any) -> Step:
     """Gemma's, and any in 16 bits, which rounds at places of its own, are left to their modules."""
     if module.weight.dtype is not torch.float32 or not hasattr(module, "variance_epsilon"):
         return module
-    return partial(F.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon)
+    return RmsNorm(module.weight, module.variance_epsilon)
 
 
 def _capped(head: Step, cap: float, states: Tensor) -> Tensor:

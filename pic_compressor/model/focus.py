@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .layout import QUESTION_LEAD, Content
+from .levels import from_codes
 from .memory import Memory, Routes
 from .packing import Packing, batches
 from .passes import Pass
@@ -186,7 +187,7 @@ def excerpt(memory: Memory, runs: Sequence[slice]) -> Memory | None:
 
 def _cut(memory: Memory, run: slice) -> Memory:
     """Cells lie in the text's order, but unevenly: those of n slots may have more than n places, and are drawn in."""
-    spans, routes = memory.spans[run], memory.routes
+    spans, routes, levels = memory.spans[run], memory.routes, memory.levels
     if routes is not None:
         places = routes.places[..., run]
         low, high = places.aminmax()
@@ -200,6 +201,7 @@ def _cut(memory: Memory, run: slice) -> Memory:
         spans=[(start - spans[0][0], end - spans[0][0]) for start, end in spans],
         num_tokens=math.ceil(len(spans) * memory.num_tokens / len(memory)),
         routes=routes,
+        levels=levels and replace(levels, peaks=levels.peaks[..., run, :]),
     )
 
 
@@ -257,8 +259,13 @@ def _keys(reader: Reader, heads: Heads, memory: Memory) -> Iterator[tuple[Tensor
     kv_heads = owners.shape[1]
     group = reader.model.config.num_attention_heads // kv_heads
     for layer, head in heads:
-        cells = (owners == layer * kv_heads + head // group).nonzero(as_tuple=True)
-        yield memory.keys[cells], cells[2]
+        owner = layer * kv_heads + head // group
+        cells = (owners == owner).nonzero(as_tuple=True)
+        keys = memory.slots[:, 0][cells]
+        if levels := memory.levels:
+            means, spreads = levels.frames[owner, :, 0]
+            keys = means + spreads * from_codes(keys, levels.steps[:, 0][cells], levels.bits)
+        yield keys, cells[2]
 
 
 def _read(reader: Reader, heads: Heads, rows: Sequence[Tensor], as_queries: bool) -> list[Tensor]:
@@ -285,5 +292,5 @@ def _read(reader: Reader, heads: Heads, rows: Sequence[Tensor], as_queries: bool
         reader.start_with_sink(cache)
         offsets = reader.tensor(list(chain.from_iterable(map(range, lengths[batch]))))
         run = Pass(cache, Packing(lengths[batch], offsets.device), len(reader.layout.sink) + offsets)
-        run.run(layers, torch.cat(list(rows[batch])).to(reader.model.dtype), offsets[:0], observe)
+        reader.run(run, torch.cat(list(rows[batch])).to(reader.model.dtype), offsets[:0], observe, depth=len(layers))
     return list(torch.stack([torch.cat(own) for own in found]).split(lengths, dim=1))

@@ -17,6 +17,7 @@ MAX_DIRECT_RATIO = 64  # the highest that is trained; past it, segments are comp
 
 def shrink(memory: Memory, slots: int, correct: Corrector | None) -> Memory:
     """`memory` in fewer `slots`, each of which spans a run of the old ones."""
+    memory = memory.dequantize()
     edges = torch.arange(slots + 1) * len(memory) // slots
     groups = torch.repeat_interleave(edges.diff())
     salience = torch.zeros(slots).scatter_reduce(0, groups, memory.salience, "amax", include_self=False)

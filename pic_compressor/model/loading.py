@@ -32,7 +32,7 @@ _guarded: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
 
 def check_options(options: dict[str, Any]) -> None:
     for name in options:
-        if name not in (*HUB_OPTIONS, *MODEL_OPTIONS, *INERT_OPTIONS) and not name.startswith("_"):
+        if name not in (*HUB_OPTIONS, *MODEL_OPTIONS, *INERT_OPTIONS, "weight_bits") and not name.startswith("_"):
             raise TypeError(f"PicCompressorModel got an unexpected keyword argument {name!r}.")
 
 
@@ -64,9 +64,8 @@ def _open_reader(
     config.update(
         {f"{role}_model": os.path.abspath(name) if os.path.isdir(name) else name, f"{role}_revision": revision}
     )
-    return Reader(
-        model, Layout(tokenizer or load_tokenizer(name, revision, options), config.system_prompt), public_name(name)
-    )
+    layout = Layout(tokenizer or load_tokenizer(name, revision, options), config.system_prompt)
+    return Reader(model, layout, public_name(name), options.get("weight_bits"))
 
 
 def pin_revision(name: str, revision: str | None, options: dict[str, Any]) -> str | None:

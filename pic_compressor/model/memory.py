@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .fingerprint import same_decoder
+from .levels import Levels
 from .portable import Portable
 from .tensor_file import read_tensors, write_tensors
 
@@ -61,6 +62,7 @@ class Memory(Portable):
         num_tokens: the length of the text, in tokens.
         decoder_name, fingerprint: the decoder that reads it.
         routes: which head reads each key and value, and where. Without them, each is read where it lies in `slots`.
+        levels: after `quantize`, what the codes in `slots` stand for.
     """
 
     slots: Tensor
@@ -70,6 +72,7 @@ class Memory(Portable):
     decoder_name: str
     fingerprint: str
     routes: Routes | None = None
+    levels: Levels | None = None
 
     @property
     def carrier(self) -> str:
@@ -92,13 +95,33 @@ class Memory(Portable):
 
     @property
     def nbytes(self) -> int:
-        return self.slots.nbytes + sum(x.nbytes for x in (self.routes.tensors if self.routes else ()))
+        beside = [*(self.routes.tensors if self.routes else ()), *(self.levels.tensors.values() if self.levels else ())]
+        return self.slots.nbytes + sum(x.nbytes for x in beside)
+
+    def quantize(self, bits: int) -> "Memory":
+        """The memory in 8 or 4 bits a number, in which it is saved and read. Joining or shrinking it gives floats.
+
+        Example:
+            >>> model.compress(text).quantize(4).save("report.memory")
+        """
+        if self.levels and self.levels.bits == bits:
+            return self
+        codes, levels = Levels.encode(self.dequantize().slots.detach(), self._owners, bits)
+        return replace(self, slots=codes, levels=levels)
+
+    def dequantize(self) -> "Memory":
+        """A quantised memory in float32, and any other as it is."""
+        return replace(self, slots=self.levels.decode(self.slots, self._owners), levels=None) if self.levels else self
+
+    @property
+    def _owners(self) -> Tensor | None:
+        return self.full_routes().owners if self.carrier == "kv" else None
 
     def full_routes(self) -> Routes:
         """A kv memory's routes, spelt out where it has none."""
         if self.routes:
             return self.routes
-        layers, heads, slots = shape = self.keys.shape[:3]
+        layers, heads, slots = shape = self.slots[:, 0].shape[:3]
         owners = torch.arange(layers * heads, dtype=torch.short).view(layers, heads, 1)
         parts = owners, torch.arange(slots, dtype=torch.float32), self.salience.half()
         return Routes(*(x.to(self.slots.device).expand(shape) for x in parts))
@@ -106,7 +129,7 @@ class Memory(Portable):
     def _slots_of(self, carrier: str) -> Tensor:
         if self.carrier != carrier:
             raise AttributeError(f"Only a memory of the {carrier} carrier has that; this one is {self.carrier}.")
-        return self.slots
+        return self.dequantize().slots
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -125,7 +148,7 @@ class Memory(Portable):
             other.check_decoder(first.decoder_name, first.fingerprint)
             if other.carrier != first.carrier:
                 raise ValueError("A kv and an embeddings memory cannot be joined. Pass them to ask() in a list.")
-        memories = [memory.to(first.slots.device) for memory in memories]
+        memories = [memory.to(first.slots.device).dequantize() for memory in memories]
         routes = None
         if any(memory.routes for memory in memories):
             placed = zip((m.full_routes() for m in memories), accumulate(map(len, memories), initial=0), strict=False)
@@ -143,12 +166,18 @@ class Memory(Portable):
             spans=[(start + shift, end + shift) for memory, shift in shifts for start, end in memory.spans],
             num_tokens=sum(memory.num_tokens for memory in memories),
             routes=routes,
+            levels=None,
         )
 
     def to(self, *args: Any, **kwargs: Any) -> "Memory":
-        """The memory on another device or in another dtype, as `Tensor.to` takes them."""
-        slots = self.slots.to(*args, **kwargs)
-        return replace(self, slots=slots, routes=self.routes and self.routes.to(slots.device))
+        """The memory on another device or in another dtype, as `Tensor.to` takes them. Codes stay codes."""
+        slots = (
+            self.slots.to(self.levels.peaks.to(*args, **kwargs).device)
+            if self.levels
+            else self.slots.to(*args, **kwargs)
+        )
+        routes, levels = (own and own.to(slots.device) for own in (self.routes, self.levels))
+        return replace(self, slots=slots, routes=routes, levels=levels)
 
     def check_decoder(self, name: str, fingerprint: str) -> None:
         if not same_decoder(self.fingerprint, fingerprint):
@@ -160,16 +189,18 @@ class Memory(Portable):
 
     def tensors(self) -> dict[str, Tensor]:
         routes = {name: getattr(self.routes, name) for name in ROUTE_NAMES if self.routes}
-        return {"slots": self.slots, "salience": self.salience, "spans": torch.tensor(self.spans), **routes}
+        levels = {**self.levels.tensors, "bits": torch.tensor(self.levels.bits)} if self.levels else {}
+        return {"slots": self.slots, "salience": self.salience, "spans": torch.tensor(self.spans), **routes, **levels}
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor], num_tokens: int, decoder_name: str, fingerprint: str) -> "Memory":
         spans = [(start, end) for start, end in tensors["spans"].tolist()]
         routes = Routes(*(tensors[name] for name in ROUTE_NAMES)) if ROUTE_NAMES[0] in tensors else None
         fields = tensors["slots"], tensors["salience"], spans, num_tokens, decoder_name, fingerprint, routes
+        levels = Levels.from_tensors(tensors)
         if "recent" in tensors:
-            return WindowedMemory(*fields, recent=tensors["recent"], window=int(tensors["window"]))
-        return Memory(*fields)
+            return WindowedMemory(*fields, levels, recent=tensors["recent"], window=int(tensors["window"]))
+        return Memory(*fields, levels)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. A file already at `path` is replaced only once the new one is whole."""
@@ -199,8 +230,8 @@ class WindowedMemory(Memory):
         return super().nbytes + self.recent.nbytes
 
     def to(self, *args: Any, **kwargs: Any) -> "WindowedMemory":
-        moved = super().to(*args, **kwargs)
-        return replace(self, slots=moved.slots, routes=moved.routes, recent=self.recent.to(*args, **kwargs))
+        moved: Any = super().to(*args, **kwargs)
+        return replace(moved, recent=self.recent.to(*args, **kwargs))
 
     def tensors(self) -> dict[str, Tensor]:
         return {**super().tensors(), "recent": self.recent, "window": torch.tensor(self.window)}

@@ -114,8 +114,8 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         Args:
             pretrained_model_name_or_path: a folder or a Hub id.
             decoder, tokenizer: use these, which are already loaded.
-            options: `dtype`, `device_map`, `max_memory` and `attn_implementation` for the base; `revision`,
-                `subfolder`, `token` and the Hub's other options; and fields of the config.
+            options: `dtype`, `device_map`, `max_memory` and `attn_implementation` for the base; `weight_bits=8` for
+                its CPU kernels; `revision`, `subfolder`, `token` and the Hub's other options; and fields of the config.
 
         Example:
             >>> model = PicCompressorModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, dtype="bfloat16")
@@ -416,7 +416,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         observe = (lambda layer, hidden, normalised: states.append(hidden)) if output_hidden_states else None
         hidden = self.reader.read(cache, unpad(inputs, real), keep, observe)
         cache.length += width
-        output = CausalLMOutputWithPast(logits=repad(self.reader.stack.head(hidden), real, keep)[:, -logits_to_keep:])
+        output = CausalLMOutputWithPast(logits=repad(self.reader.logits(hidden), real, keep)[:, -logits_to_keep:])
         if labels is not None:
             loss = self.decoder.loss_function(output.logits, labels, self.config.vocab_size, num_items_in_batch)
             output = CausalLMOutputWithPast(loss=loss, logits=output.logits)

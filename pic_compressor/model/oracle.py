@@ -55,7 +55,7 @@ class Oracle:
         with torch.no_grad():
             cache = reader.prefill([[reader.layout.sink]])
             text = Pass(cache, Packing([len(ids)], repeat.device), positions[: len(ids)] - len(ids))
-            text.run(stack.layers, reader.embed(reader.tensor(ids)), repeat[:0], lambda _, __, own: inputs.append(own))
+            reader.run(text, reader.embed(reader.tensor(ids)), repeat[:0], lambda _, __, own: inputs.append(own))
         with torch.inference_mode(False), torch.enable_grad():
             layers = [
                 replace(

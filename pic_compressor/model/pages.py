@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .decoder import Layer, Stack
+from .levels import from_codes
 from .memory import Memory, Routes, WindowedMemory
 from .rotation import Rotation
 
@@ -20,6 +21,15 @@ Placed = Sequence[tuple[int, Memory]]  # one context's memories, each after the 
 
 
 @dataclass(frozen=True)
+class PageLevels:
+    """What the codes of quantised pages stand for: mean + spread × step × code."""
+
+    bits: int
+    steps: Tensor  # (pages, cells, key or value)
+    frames: Tensor  # (pages, mean or spread, key or value, head size)
+
+
+@dataclass(frozen=True)
 class Pages:
     """One layer's cells. `...` is (pages,), or (rows, kv heads) where each head's cells are one page."""
 
@@ -28,6 +38,17 @@ class Pages:
     owners: Tensor  # (...): context × kv heads + head
     positions: Tensor  # (..., 1, cells)
     bias: Tensor  # (..., 1, cells): hides padding, and holds the gates of training
+    levels: PageLevels | None = None  # with them, keys and values are codes, and keys are not yet turned
+
+    def widened(self, frequencies: Tensor, dtype: torch.dtype) -> "Pages":
+        """With keys and values as numbers, for as long as one layer reads them."""
+        if (levels := self.levels) is None:
+            return self
+        means, spreads = levels.frames[:, None].unbind(2)
+        cells = from_codes(torch.stack([self.keys, self.values], dim=2), levels.steps[..., None], levels.bits)
+        keys, values = torch.addcmul(means, cells, spreads).unbind(2)
+        keys = Rotation.by(self.positions[:, 0], frequencies)(keys)
+        return replace(self, keys=keys.to(dtype), values=values.to(dtype), levels=None)
 
     @property
     def nbytes(self) -> int:
@@ -55,16 +76,25 @@ def _recent(placed: Placed) -> Placed:
 
 def _place(contexts: Sequence[Placed], layers: Sequence[Layer], like: Tensor) -> list[Pages]:
     entries = [(context, at, memory.to(like.device)) for context, own in enumerate(contexts) for at, memory in own]
-    pool = entries[0][2].slots if len(entries) == 1 else torch.cat([e[2].slots.to(like) for e in entries], dim=-2)
+    levels = [memory.levels for _, _, memory in entries if memory.levels]
+    if len(levels) == len(entries) and len({own.bits for own in levels}) == 1:
+        groups = [context for context, _, _ in entries]  # each memory has levels, and therefore pages, of its own
+        entries = [(number, at, memory) for number, (_, at, memory) in enumerate(entries)]
+        pools = [memory.slots for _, _, memory in entries]
+    else:
+        groups, levels = list(range(len(contexts))), []
+        pools = [memory.dequantize().slots for _, _, memory in entries]
+    pool = pools[0] if len(pools) == 1 else torch.cat([own if levels else own.to(like) for own in pools], dim=-2)
     depth, _, heads, width, head_size = pool.shape
-    sequences = len(contexts) * heads  # in a layer
-    routes = Routes.join([_routes(memory, at, context, sequences) for context, at, memory in entries])
+    sequences = len(groups) * heads  # in a layer
+    routes = Routes.join([_routes(memory, at, group, sequences) for group, at, memory in entries])
     owners, positions, _, gates = (x.flatten() for x in routes.tensors)
 
-    mean_length = width // len(contexts)
+    mean_length = width // len(groups)
     size = next((size for size in PAGE_SIZES if size * PAGES_EACH <= mean_length), PAGE_SIZES[-1])
     source, is_real, page_counts = _fill_pages(owners, gates > -torch.inf, depth * sequences, size)
-    page_owners = torch.repeat_interleave(page_counts) % sequences
+    sequence = torch.repeat_interleave(page_counts)
+    page_owners = sequence.new_tensor(groups)[sequence % sequences // heads] * heads + sequence % heads
     key_rows = source + source // (heads * width) * (heads * width)  # in `pool`, a layer's values follow its keys
     bias = torch.where(is_real, gates[source], HIDDEN)
 
@@ -76,10 +106,18 @@ def _place(contexts: Sequence[Placed], layers: Sequence[Layer], like: Tensor) ->
         states = iter(select(wanted).split(counts, dim=1))
     else:  # a layer at a time, which stays in the processor's cache
         states = (map(select, own) for own in wanted.split(counts, dim=1))
-    pieces = zip(layers, states, *(x.split(counts) for x in (page_owners, positions[source], bias)), strict=True)
+    pieces = zip(*(x.split(counts) for x in (page_owners, positions[source][:, None], bias[:, None])), strict=True)
+    if levels:
+        steps = torch.cat([own.steps for own in levels], dim=-2).flatten()[wanted.permute(1, 2, 0)]
+        frames = torch.stack([own.frames.unflatten(0, (depth, heads)) for own in levels], dim=1).flatten(0, 2)[sequence]
+        scales = zip(steps.split(counts), frames.split(counts), strict=True)
+        return [
+            Pages(keys, values, *rest, PageLevels(levels[0].bits, *own))
+            for (keys, values), rest, own in zip(states, pieces, scales, strict=True)
+        ]
     return [
-        Pages(Rotation.by(at, layer.frequencies)(keys).to(like), values.to(like), own, at[:, None], own_bias[:, None])
-        for layer, (keys, values), own, at, own_bias in pieces
+        Pages(Rotation.by(at[:, 0], layer.frequencies)(keys).to(like), values.to(like), own, at, own_bias)
+        for layer, (keys, values), (own, at, own_bias) in zip(layers, states, pieces, strict=True)
     ]
 
 

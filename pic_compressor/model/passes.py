@@ -93,6 +93,7 @@ class Pass:
     def _shared_readings(
         self, number: int, shared: Shared, layers: Sequence[Layer], heads: int, group: int
     ) -> Iterator[Reading]:
+        dtype = self.cache.layers[0].keys.dtype
         contexts = [row.contexts[number] for row in self.cache.rows]
         table = self._readers(contexts, len(shared.ends), heads)
         ends = torch.tensor([shared.ends[context] for context in contexts], device=self.positions.device)
@@ -104,7 +105,7 @@ class Pass:
                 asking = positions[readers // heads].repeat_interleave(group, dim=-1)
                 cells = shared.in_tokens if layer.window and shared.in_tokens is not None else pages.positions
                 bias = torch.where(_sees(asking[..., None], cells, layer.window), bias, HIDDEN)
-            yield Reading(pages, readers, bias)
+            yield Reading(pages.widened(layer.frequencies, dtype), readers, bias)
 
     def _readers(self, contexts: Sequence[int], count: int, heads: int) -> Tensor:
         """(contexts × kv heads, readers): the queries of the rows that read each context."""

@@ -1,22 +1,22 @@
 """Runs a frozen decoder over any mix of text and memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TypeGuard
+from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .cache import MemoryCache, Part, Row, Shared, Text
+from .cache import MemoryCache, Part, Row, Text
 from .decoder import Stack, count_positions
 from .fingerprint import fingerprint, weights_state
 from .layout import Layout
 from .memory import Memory
 from .packing import Packing
-from .pages import place
 from .passes import Observer, Pass
+from .placed import shared_cells
 from .window import check_window
 
 Insertions = Sequence[tuple[int, Part]]  # each part, after the number of given tokens that come before it
@@ -37,10 +37,17 @@ class _Known:
 class Reader:
     """Not a module, so that nothing which walks a model to train, adapt or save it finds the frozen weights."""
 
-    def __init__(self, model: PreTrainedModel, layout: Layout, name: str) -> None:
-        self.model, self.layout, self.name = model, layout, name
+    # The installed package sets this to find its CPU kernels, which do not travel to the Hub.
+    compiler: ClassVar[Callable[..., Any] | None] = None
+
+    def __init__(self, model: PreTrainedModel, layout: Layout, name: str, weight_bits: int | None = None) -> None:
+        self.model, self.layout, self.name, self.weight_bits = model, layout, name, weight_bits
         self.checkpoints = False
         self._known = _Known(weights_state(model), Stack.of(model))
+        if weight_bits not in (None, 8):
+            raise ValueError(f"weight_bits is 8, or None for the exact weights, not {weight_bits}.")
+        if weight_bits and not self.compiled:
+            raise ValueError("weight_bits needs the CPU kernels of the installed package, brillm-pic[fast].")
 
     def refresh(self) -> None:
         """Notice weights that have moved or changed. It takes a millisecond, so it starts a call, and not a step."""
@@ -50,6 +57,33 @@ class Reader:
     @property
     def stack(self) -> Stack:
         return self._known.stack
+
+    @property
+    def compiled(self) -> Any:
+        """The stack as CPU kernels, or None."""
+        compiler, known = Reader.compiler, self._known
+        return compiler and compiler(self.model, known.state, known.stack, self.weight_bits)
+
+    def _kernels(self) -> Any:
+        return None if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") else self.compiled
+
+    def run(
+        self,
+        run: Pass,
+        hidden: Tensor,
+        wanted: Tensor | None,
+        observe: Observer | None = None,
+        ahead: int = 0,
+        depth: int | None = None,
+    ) -> Tensor:
+        """`Pass.run` over the first `depth` layers, or all."""
+        layers = self.stack.layers[:depth]
+        if kernels := self._kernels():
+            return kernels.run(run, len(layers), hidden, wanted, observe, ahead)
+        return run.run(layers, hidden, wanted, observe, ahead, self.checkpoints)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return (self._kernels() or self.stack).head(states)
 
     @property
     def fingerprint(self) -> str:
@@ -93,8 +127,7 @@ class Reader:
         layers, like = self.stack.layers, self.model.get_input_embeddings().weight
         shared = []
         if any(contexts):
-            ends = [placed[-1][0] + len(placed[-1][1]) if placed else 0 for placed in contexts]
-            shared.append(Shared(place(list(contexts), self.stack, like), ends))
+            shared.append(shared_cells(list(contexts), self.stack, like))
         else:
             opened = [replace(row, contexts=()) for row in opened]
         return MemoryCache(len(layers), opened, shared, like.device, id(self.model))
@@ -144,7 +177,7 @@ class Reader:
         if observe and wanted is not None:
             watch = lambda layer, *states: observe(layer, *(x[wanted] for x in states))  # noqa: E731
         run = Pass(cache, Packing([len(line.positions) for line in lines], like.device), self.tensor(positions))
-        return stack.norm(run.run(stack.layers, hidden, wanted, watch, ahead, self.checkpoints))
+        return stack.norm(self.run(run, hidden, wanted, watch, ahead))
 
     def _embed_all(self, pieces: list[Text]) -> Tensor:
         """The pieces end to end, with one look-up for all of their ids."""

@@ -136,7 +136,7 @@ class Writer(nn.Module):
         sink = self.reader.layout.sink
         cache = self.reader.prefill([(sink,) if memory is None else (sink, memory) for memory in batch.contexts])
         context = Pass(cache, batch.tokens, self.starts(cache)[batch.segment_of_token] + batch.offsets)
-        context.run(self.reader.stack.layers[:depth], self.reader.embed(batch.ids), batch.ids[:0], observe)
+        self.reader.run(context, self.reader.embed(batch.ids), batch.ids[:0], observe, depth=depth)
         return cache
 
     def starts(self, cache: MemoryCache) -> Tensor:

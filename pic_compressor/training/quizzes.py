@@ -67,7 +67,11 @@ class Planter:
         """Records of one list look alike, so that only their subjects tell them apart."""
         rng = self.rng
         digits, unit = rng.randint(2, 8), rng.choice(("", "", " kg", " km", " euros", "%"))
-        sign, decimals, mark = rng.choice(("", "$", "£", "€")) * (not unit), rng.choice((0, 0, 1, 2)), rng.choice("-/._:")
+        sign, decimals, mark = (
+            rng.choice(("", "$", "£", "€")) * (not unit),
+            rng.choice((0, 0, 1, 2)),
+            rng.choice("-/._:"),
+        )
         alphabets = (string.digits, string.digits, string.ascii_uppercase, string.hexdigits[:16])
         runs = [(rng.choice(alphabets), rng.randint(1, 5)) for _ in range(rng.randint(2, 4))]
         kinds = (

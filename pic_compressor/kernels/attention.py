@@ -1,0 +1,219 @@
+"""Attention over ragged cells, with a running softmax. One call serves some queries of one kv head in one row.
+
+The cells that they can see are gathered `LANES` at a time, from any page and in any precision, and then read together.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .arithmetic import clear, copy, exp, find_turn, rotate
+from .products import LINE, ROWS, tile
+from .records import Job, PageTable, Weights
+from .vectors import (
+    LANES,
+    SIDE,
+    copies,
+    get,
+    get_whole,
+    kernel,
+    largest,
+    load,
+    load_int4,
+    load_int8,
+    prefetch,
+    put,
+    store,
+    total,
+    transpose,
+    where_above,
+)
+
+QUERIES = 192  # at a time, or a token's if it has more
+HIDDEN = -1e30
+CELLS_AHEAD = 16
+TABLE_FIELDS = len(PageTable._fields)
+
+
+class Desk(NamedTuple):
+    """A thread's arrays."""
+
+    count: int  # of queries
+    size: int
+    queries: int  # (queries, size), scaled
+    read: int  # (queries, size)
+    totals: int  # (queries, LANES)
+    peaks: int
+    asking: int  # the queries' positions
+    keys: int  # (LANES, size)
+    values: int
+    turned: int  # the keys as (size, LANES)
+    bias: int
+    positions: int
+    logits: int  # (ROWS, LANES)
+    turn: int
+
+
+@kernel
+def _desk(at: int, count: int, size: int) -> Desk:
+    room = -(-count // LANES) * LANES
+    totals = at + 2 * room * size
+    peaks = totals + room * LANES
+    keys, block = peaks + 2 * room, LANES * size
+    bias = keys + 3 * block
+    arrays = keys, keys + block, keys + 2 * block, bias, bias + LANES, bias + 2 * LANES, bias + (2 + ROWS) * LANES
+    return Desk(count, size, at, at + room * size, totals, peaks, peaks + room, *arrays)
+
+
+def desk_words(group: int, size: int) -> int:
+    return _desk(0, max(QUERIES, group), size).turn + 4 * size
+
+
+@kernel
+def block_tokens(w: Weights) -> int:
+    return max(QUERIES // (w.heads // w.kv_heads) // ROWS * ROWS, 1)
+
+
+@kernel
+def _read_gathered(desk: Desk, cells: int) -> None:
+    size = desk.size
+    for cell in range(cells, LANES):
+        put(desk.positions + cell, math.inf)
+        put(desk.bias + cell, 0)
+        clear(desk.keys + cell * size, size)
+    for cell in range(0, LANES, SIDE):
+        for at in range(0, size, SIDE):
+            transpose(desk.turned + at * LANES + cell, LANES, desk.keys + cell * size + at, size)
+    earliest = -largest(0 - load(desk.positions))
+    for first in range(0, desk.count, ROWS):
+        rows = min(ROWS, desk.count - first)
+        if get(desk.asking + first + rows - 1) < earliest:
+            continue
+        for row in range(ROWS):
+            store(desk.logits + row * LANES, load(desk.bias))
+        tile(desk.logits, LANES, desk.queries + first * size, size, desk.turned, LANES, size)
+        for row in range(rows):
+            query, own = first + row, desk.logits + row * LANES
+            logits = where_above(load(desk.positions), get(desk.asking + query), HIDDEN, load(own))
+            totals, peak = load(desk.totals + query * LANES), get(desk.peaks + query)
+            highest = largest(logits)
+            if highest > peak:
+                shrink, peak = exp(copies(peak - highest)), highest
+                put(desk.peaks + query, peak)
+                totals = totals * shrink
+                for at in range(desk.read + query * size, desk.read + (query + 1) * size, LANES):
+                    store(at, load(at) * shrink)
+            weights = exp(logits - peak)
+            store(own, weights)
+            store(desk.totals + query * LANES, totals + weights)
+        for at in range(0, size, LANES):
+            tile(desk.read + first * size + at, size, desk.logits, LANES, desk.values + at, size, cells)
+
+
+@kernel
+def _decode(target: int, codes: int, bits: int, step: float, means: int, size: int) -> None:
+    """As `Pages.widened`. A vector's spreads lie 2 × size after its means."""
+    for at in range(0, size, LANES):
+        numbers = load_int8(codes + at // 4) if bits == 8 else load_int4(codes + at // 8) + 0.5
+        store(target + at, numbers * step * load(means + 2 * size + at) + load(means + at))
+
+
+@kernel
+def _gather(desk: Desk, held: int, pages: PageTable, page: int, part: int, parts: int, frequencies: int) -> int:
+    """Add a part of the page's cells to the `held` ones, reading them whenever there are enough."""
+    size, latest = desk.size, get(desk.asking + desk.count - 1)
+    words = size * pages.bits // 32
+    for cell in range(pages.cells * part // parts, pages.cells * (part + 1) // parts):
+        spot, offset = page * pages.cells + cell, page * pages.step + cell * words
+        position, bias = get(pages.positions + spot), get(pages.bias + spot) if pages.bias else 0
+        if position > latest or bias < HIDDEN / 2:
+            continue
+        for line in range(offset + CELLS_AHEAD * size, offset + CELLS_AHEAD * size + words, LINE):
+            prefetch(pages.keys + line)
+            prefetch(pages.values + line)
+        key, value = desk.keys + held * size, desk.values + held * size
+        if pages.bits == 32:
+            copy(key, pages.keys + offset, size)
+            copy(value, pages.values + offset, size)
+        else:
+            means = pages.frames + page * 4 * size
+            _decode(key, pages.keys + offset, pages.bits, get(pages.steps + 2 * spot), means, size)
+            _decode(value, pages.values + offset, pages.bits, get(pages.steps + 2 * spot + 1), means + size, size)
+            find_turn(desk.turn, position, frequencies, size, np.float32(1))
+            rotate(key, key, desk.turn, size)
+        put(desk.positions + held, position)
+        put(desk.bias + held, bias)
+        held += 1
+        if held == LANES:
+            _read_gathered(desk, held)
+            held = 0
+    return held
+
+
+@kernel
+def _shared_pages(at: int) -> PageTable:
+    f = get_whole
+    layout = f(at), f(at + 2), f(at + 4), f(at + 6), f(at + 8), f(at + 10), f(at + 12), f(at + 14)
+    return PageTable(*layout, f(at + 16), f(at + 18), f(at + 20))
+
+
+@kernel
+def attend(w: Weights, job: Job, layer: int, row: int, head: int, block: int, part: int, scratch: int) -> None:
+    """Write the queries' rows of `job.partials`."""
+    size, group = w.size, w.heads // w.kv_heads
+    first = get_whole(job.firsts + 2 * row) + block * block_tokens(w)
+    tokens = min(block_tokens(w), get_whole(job.firsts + 2 * row + 2) - first)
+    if tokens <= 0:
+        return
+    desk = _desk(scratch, tokens * group, size)
+    padded = -(-desk.count // ROWS) * ROWS
+    clear(desk.queries, padded * size)
+    clear(desk.read, padded * size)
+    clear(desk.totals, desk.count * LANES)
+    for query in range(desk.count):
+        token = first + query // group
+        source = job.qkv + (token * (w.heads + 2 * w.kv_heads) + head * group + query % group) * size
+        for at in range(0, size, LANES):
+            store(desk.queries + query * size + at, load(source + at) * w.scale)
+        put(desk.peaks + query, HIDDEN / 2)
+        put(desk.asking + query, get(job.positions + token))
+
+    frequencies, columns, own = w.frequencies + layer * w.numbers_step, job.columns + job.longest, job.own + 6 * layer
+    offset = (row * w.kv_heads + head) * get_whole(own + 4) * size
+    keys, values, positions = get_whole(own) + offset, get_whole(own + 2) + offset, job.own_positions + row * columns
+    held = _gather(desk, 0, PageTable(1, columns, 0, keys, values, 0, positions, 0, 32, 0, 0), 0, part, job.parts, 0)
+    for number in range(job.shares):
+        pages = _shared_pages(job.shared + 2 * TABLE_FIELDS * (number * job.layers + layer))
+        owner = get_whole(job.contexts + 2 * (row * job.shares + number)) * w.kv_heads + head
+        for page in range(pages.count):
+            if get_whole(pages.owners + 2 * page) == owner:
+                held = _gather(desk, held, pages, page, part, job.parts, frequencies)
+    if held:
+        _read_gathered(desk, held)
+
+    for query in range(desk.count):
+        token = part * job.tokens + first + query // group
+        target = job.partials + (token * w.heads + head * group + query % group) * (size + LINE)
+        copy(target, desk.read + query * size, size)
+        put(target + size, get(desk.peaks + query))
+        put(target + size + 1, total(load(desk.totals + query * LANES)))
+
+
+@kernel
+def join_parts(w: Weights, job: Job, token: int) -> None:
+    """Write the token's row of `job.attended`."""
+    size, step = w.size, job.tokens * w.heads * (w.size + LINE)
+    for head in range(token * w.heads, (token + 1) * w.heads):
+        first, target = job.partials + head * (size + LINE), job.attended + head * size
+        peak, totals = get(first + size), copies(0)
+        for part in range(1, job.parts):
+            peak = max(peak, get(first + part * step + size))
+        clear(target, size)
+        for source in range(first, first + job.parts * step, step):
+            weight = exp(copies(get(source + size) - peak))
+            totals = totals + weight * get(source + size + 1)
+            for at in range(0, size, LANES):
+                store(target + at, load(target + at) + load(source + at) * weight)
+        for at in range(0, size, LANES):
+            store(target + at, load(target + at) / totals)
