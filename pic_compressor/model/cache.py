@@ -95,7 +95,7 @@ class TokenLayer(DynamicLayer):
         return self.keys, self.values
 
     def extend(self, like: Tensor, shape: Sequence[int], ahead: int, clear: bool = False) -> list[Tensor]:
-        """Add columns of that shape, for the caller to fill. Returns the buffers, of which `keys` and `values` are views."""
+        """Add columns of that shape, for the caller to fill. Returns the buffers behind `keys` and `values`."""
         before = self.get_seq_length()
         after = before + shape[2]
         if not self._buffers or self._buffers[0].shape[2] < after or self._buffers[0].dtype is not like.dtype:

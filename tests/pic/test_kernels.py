@@ -1,0 +1,171 @@
+"""The CPU kernels, against the PyTorch path and the stock decoder."""
+
+import copy
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pic_compressor import PicCompressorConfig, PicCompressorModel
+
+from . import tiny
+
+CLOSE = dict(atol=5e-4, rtol=5e-4)
+SIZES = dict(hidden_size=128, intermediate_size=320, head_dim=64, initializer_range=0.08, max_position_embeddings=2048)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=512, rope_theta=1e4)
+FAMILIES = {
+    "qwen2": dict(rope_parameters=YARN),
+    "qwen3": dict(head_dim=128),
+    "llama": dict(num_attention_heads=2),
+    "phi3": dict(num_attention_heads=2, num_key_value_heads=1),
+    "smollm3": dict(no_rope_layers=[1, 0, 1]),
+}
+
+
+def make(family="qwen2", exact=True, weight_bits=None, **settings):
+    decoder = tiny.make_decoder(family, **SIZES | FAMILIES.get(family, {}))
+    for parameter in decoder.parameters() if exact else ():
+        parameter.data = parameter.data.bfloat16().float()
+    config = PicCompressorConfig(**{"segment_size": 96, "lora_rank": 2, **settings})
+    return PicCompressorModel(config, decoder, tiny.make_tokenizer(), weight_bits=weight_bits)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return make(context_slots=48)
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    assert torch.get_num_threads() == request.param
+    torch.set_num_threads(before)
+
+
+def both_ways(call):
+    """With gradients on, nothing goes through the kernels."""
+    with torch.no_grad():
+        return call(), torch.enable_grad()(call)()
+
+
+def batch(lengths, seed=0):
+    ids = torch.randint(3, 320, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(seed))
+    return ids, (torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]).long()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_logits_and_states_are_the_decoders(family):
+    model, (ids, _) = make(family), batch([601])
+    assert model.reader.compiled
+    ours, stock = (own(ids, output_hidden_states=True) for own in (model, model.decoder))
+    assert_close(ours.logits, stock.logits, **CLOSE)
+    assert_close(ours.hidden_states, stock.hidden_states, **CLOSE)
+    assert_close(model(ids).logits, stock.logits, **CLOSE)  # in several passes
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ragged_rows_with_and_without_memories_go_on_as_in_pytorch(model, threads, seed):
+    rng = random.Random(seed)
+    pool = [None, *model.compress([tiny.text(rng.randint(1, 400), seed + i) for i in range(2)])]
+    pool += [pool[1].quantize(8), pool[2].quantize(4)]
+    lengths = [rng.choice([1, 2, 5, 70, 131]) for _ in range(rng.randint(1, 5))]
+    memory, (ids, mask) = rng.choices(pool, k=len(lengths)), batch(lengths, seed)
+
+    def read():
+        first = model(ids, mask, memory)
+        return first.logits[mask.bool()], model(ids[:, -1:], cache=first.cache).logits
+
+    assert_close(*both_ways(read), **CLOSE)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_memories_amid_text_are_read_as_their_floats_are(model, bits):
+    coded = [own.quantize(bits) for own in model.compress([tiny.text(150), tiny.text(30, 1)])]
+
+    def read(memories):
+        chat = [{"role": "user", "content": ["the mill", memories[0], " and ", memories[1], "why?"]}]
+        return model(**model.prepare_inputs(chat))
+
+    floats = read([own.dequantize() for own in coded])
+    for output in both_ways(lambda: read(coded)):
+        assert_close(output.logits, floats.logits, **CLOSE)
+        assert {pages.keys.dtype for pages in output.cache.shared[0].layers} == {torch.int8}
+
+
+def test_pytorch_goes_on_from_a_cache_that_the_kernels_padded(model):
+    ids, mask = batch([3, 40])
+    first, second = (model(ids[:, :2], cache=own.cache).logits for own in both_ways(lambda: model(ids, mask)))
+    assert_close(first, second, **CLOSE)
+
+
+def test_memories_and_answers_are_those_without_the_kernels(model, monkeypatch):
+    texts, questions = [tiny.text(300), tiny.text(20, 1)], [["Who?", "Where was the mill?"], ["When?"]]
+    memories = model.compress(texts, ratio=1)
+    monkeypatch.setenv("PIC_KERNELS", "0")
+    plain = make(context_slots=48)
+    plain.load_state_dict(model.state_dict())
+    assert model.reader.compiled and not plain.reader.compiled
+    assert_close([own.slots for own in memories], [own.slots for own in plain.compress(texts, ratio=1)], **CLOSE)
+    assert model.ask_many(questions, memories, 8) == plain.ask_many(questions, memories, 8)
+
+
+@torch.no_grad()
+def test_callers_on_several_threads_do_not_mix(model, threads):
+    rows = [batch([20 + seed], seed)[0] for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(torch.no_grad()(lambda ids: model(ids).logits), rows))
+    assert_close(together, [model.decoder(ids).logits for ids in rows], **CLOSE)
+
+
+@torch.no_grad()
+def test_changed_and_copied_weights_are_noticed():
+    model, (ids, _) = make(), batch([9])
+    before, twin = model(ids).logits, copy.deepcopy(model)
+    model.decoder.model.layers[1].mlp.down_proj.weight.mul_(2)
+    assert_close(model(ids).logits, model.decoder(ids).logits, **CLOSE)
+    assert_close(twin(ids).logits, before, **CLOSE)
+    assert not torch.allclose(model(ids).logits, before, **CLOSE)
+
+
+def test_weights_that_sixteen_bits_would_change_stay_in_pytorch():
+    assert make(exact=False).reader.compiled is None
+
+
+@pytest.mark.parametrize("lengths", [[1], [3], [150, 7]])
+@torch.no_grad()
+def test_eight_bit_weights_stay_close_and_read_the_same_memories(threads, lengths):
+    exact, rounded, (ids, mask) = make(), make(weight_bits=8), batch(lengths)
+    memory = exact.compress(tiny.text(50))
+    right, ours = (own(ids, mask, memory).logits for own in (exact, rounded))
+    assert 1e-3 < (ours - right).norm() / right.norm() < 0.08
+
+
+def test_eight_bits_name_what_is_in_their_way(base):
+    with pytest.raises(ValueError, match="multiples of 64"):
+        PicCompressorModel(PicCompressorConfig(base_model=base), weight_bits=8)
+    with pytest.raises(ValueError, match="do not run this gemma2"):
+        make("gemma2", weight_bits=8)
+    with pytest.raises(ValueError, match="weight_bits is 8"):
+        make(weight_bits=4)
+
+
+def test_a_processor_with_no_wide_vectors_gives_the_same(python, tmp_path):
+    script = """
+import sys, torch
+sys.path.insert(0, sys.argv[1])
+from tests.pic.test_kernels import batch, make, tiny
+from pic_compressor.kernels.vectors import LANES
+exact, rounded, (ids, _) = make(), make(weight_bits=8), batch([30])
+memory = exact.compress(tiny.text(90)).quantize(4)
+right = exact(ids, memory=memory).logits
+with torch.no_grad():
+    errors = [(own(ids, memory=memory).logits - right).norm() / right.norm() for own in (exact, rounded)]
+print(LANES, bool(errors[0] < 1e-4), bool(errors[1] < 0.08))
+"""
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    assert python(script, tiny.FORMAT_1.parents[2], env=generic) == "16 True True\n"

@@ -1,0 +1,70 @@
+"""Quantised memories, and the cells that are kept for the next question."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pic_compressor import Memory
+from pic_compressor.model.focus import Finder, excerpt
+from pic_compressor.model.levels import from_codes, to_codes
+
+from . import tiny
+
+
+def test_four_bit_codes_are_the_sixteen_levels_in_order():
+    levels = torch.arange(16.0) - 7.5
+    codes, peaks = to_codes(2 * levels, 4)
+    assert codes.shape == (8,) and peaks.tolist() == [15]
+    assert from_codes(codes, torch.tensor(1.0), 4).tolist() == levels.tolist()
+
+
+@pytest.mark.parametrize("bits, error", [(8, 0.01), (4, 0.15)])
+def test_a_quantised_memory_is_close_small_and_saved_whole(model, bits, error, tmp_path):
+    memory = model.compress(tiny.text(300))
+    coded = memory.quantize(bits)
+    assert 0 < (coded.dequantize().slots - memory.slots).norm() / memory.slots.norm() < error
+    assert coded.slots.nbytes == memory.slots.nbytes * bits // 32
+    coded.save(tmp_path / "a.memory")
+    loaded = model.load_memory(tmp_path / "a.memory").to(torch.bfloat16)
+    assert loaded.levels.bits == bits and loaded.dequantize().slots.equal(coded.dequantize().slots)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_whatever_takes_a_memory_takes_a_quantised_one(model, bits):
+    coded = model.compress(tiny.text(200)).quantize(bits)
+    floats, ids = coded.dequantize(), torch.tensor([[5, 6, 7]])
+    uses = (
+        lambda own: model(ids, memory=own).logits,
+        lambda own: (own + floats).slots,
+        lambda own: model.compress(own, slots=5).slots,
+        lambda own: excerpt(own, [slice(2, 9)]).slots,
+        lambda own: Finder(model.reader, [[1, 3]], [own]).keys,
+    )
+    for use in uses:
+        assert_close(use(coded), use(floats), atol=1e-4, rtol=1e-4)
+
+
+def test_other_widths_are_refused(model):
+    with pytest.raises(ValueError, match="8 or 4 bits, not 3"):
+        model.compress("a mill").quantize(3)
+
+
+def test_cells_are_placed_once_and_go_with_their_memory(base):
+    model = tiny.make_model(base)
+    memory = model.compress(tiny.text(60))
+
+    def cells(memory: Memory, at=0):
+        return model.reader.open([[(at, memory)]]).shared[0]
+
+    first = cells(memory)
+    assert cells(memory) is first and cells(memory, 3) is not first
+    first = cells(memory)
+    memory.slots.mul_(2)
+    assert_close(cells(memory).layers[0].values, 2 * first.layers[0].values)
+    held = weakref.ref(cells(memory))
+    del memory
+    gc.collect()
+    assert held() is None
