@@ -5,13 +5,14 @@ from collections.abc import Callable
 from .paper import plot as paper_plot
 from .paper import tables as paper_tables
 from .pic import (
-    calibrated,
     cards,
+    decoders,
     focus_tables,
     harness,
     pages,
     plot,
     quality_tables,
+    segments,
     serving_tables,
     speed_tables,
     store_tables,
@@ -20,7 +21,7 @@ from .pic import (
 PAGES: dict[str, Callable[[], dict[str, str]]] = {
     "speed.md": speed_tables.tables,
     "pic-results.md": lambda: quality_tables.tables() | paper_tables.tables(),
-    "pic-decoders.md": calibrated.tables,
+    "pic-decoders.md": lambda: decoders.tables() | segments.tables(),
     "pic-store.md": store_tables.store,
     "pic-chat.md": store_tables.chat,
     "pic-serving.md": serving_tables.tables,

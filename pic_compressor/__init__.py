@@ -16,8 +16,14 @@ from .store import MemoryStore
 from .tasks.chat import Chat
 from .tasks.summaries import summarize
 
-DEFAULT_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-kv")
-EMBEDDINGS_CHECKPOINT = str(Path(__file__).parent / "checkpoints" / "smollm2-135m-embeddings")
+_FOLDER = Path(__file__).parent / "checkpoints"
+DEFAULT_CHECKPOINT = str(_FOLDER / "smollm2-135m-kv")
+EMBEDDINGS_CHECKPOINT = str(_FOLDER / "smollm2-135m-embeddings")
+CHECKPOINTS = {  # the kv checkpoints, by their decoders
+    "smollm2-135m": DEFAULT_CHECKPOINT,
+    "smollm2-360m": str(_FOLDER / "smollm2-360m-kv"),
+    "smollm2-1.7b": str(_FOLDER / "smollm2-1.7b-kv"),
+}
 
 Reader.compiler = compile_stack
 AutoConfig.register(PicCompressorConfig.model_type, PicCompressorConfig, exist_ok=True)
@@ -26,6 +32,7 @@ for _auto_class in (AutoModel, AutoModelForCausalLM):
 PIPELINE_REGISTRY.register_pipeline(TASK, PicQuestionAnsweringPipeline, pt_model=AutoModel)
 
 __all__ = [
+    "CHECKPOINTS",
     "DEFAULT_CHECKPOINT",
     "EMBEDDINGS_CHECKPOINT",
     "Chat",

@@ -15,6 +15,7 @@ def run(options: CompressOptions) -> None:
     check_destination(output, "memory")
     inputs = read_inputs(options.files)
     memory = Memory.join(compress_inputs(load_model(options), inputs, options.ratio, options.slots))
+    memory = memory.quantize(options.bits) if options.bits else memory
     memory.save(output)
     size = f"{len(memory):,} slots, {memory.nbytes / 1e6:.2f} MB"
     say(f"{output}: {memory.num_tokens:,} tokens in {size}")

@@ -18,6 +18,7 @@ from .makers import made_with
 from .options import ModelOptions
 
 SHIPPED = {"kv": pic_compressor.DEFAULT_CHECKPOINT, "embeddings": pic_compressor.EMBEDDINGS_CHECKPOINT}
+SHIPPED |= pic_compressor.CHECKPOINTS
 HEADER_BYTES = 10
 
 
@@ -40,9 +41,8 @@ def load_model(options: ModelOptions) -> PicCompressorModel:
         device = torch.empty(0, device=options.device or torch.accelerator.current_accelerator(True) or "cpu").device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The device {options.device} cannot be used: {error}") from error
-    return load_checkpoint(
-        made_with(options) if options.model == "auto" else options.model, dtype=options.dtype, device_map=device
-    )
+    name = made_with(options) if options.model == "auto" else options.model
+    return load_checkpoint(name, dtype=options.dtype, device_map=device, weight_bits=options.weight_bits)
 
 
 def is_safetensors(header: bytes) -> bool:

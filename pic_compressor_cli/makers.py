@@ -18,9 +18,12 @@ def made_with(options: ModelOptions) -> str:
     named = [getattr(options, field, None) for field in ("store", "document")]
     found = (_maker(Path(name)) for name in (*named, *getattr(options, "files", ())) if name)
     decoder, carrier = next(filter(None, found), ("", "kv"))
-    shipped = json.loads(Path(pic_compressor.DEFAULT_CHECKPOINT, "config.json").read_bytes())["base_model"]
-    is_other_hub_id = "/" in decoder and decoder != shipped  # of a folder, only the last name was kept
-    return decoder if is_other_hub_id and carrier == "kv" else "embeddings" if carrier == "embeddings" else "kv"
+    if carrier == "embeddings":
+        return carrier
+    for name, folder in pic_compressor.CHECKPOINTS.items():
+        if json.loads(Path(folder, "config.json").read_bytes())["base_model"] == decoder:
+            return name
+    return decoder if "/" in decoder else "kv"  # of a folder, only the last name was kept
 
 
 def _maker(path: Path) -> tuple[str, str] | None:

@@ -14,11 +14,13 @@ def option(help: str, default: Any = None, **settings: Any) -> Any:
 @dataclass(kw_only=True)
 class ModelOptions:
     model: str = option(
-        "the folder or Hub id of a checkpoint, or of any decoder, which is then calibrated once; kv and embeddings "
-        "name the shipped ones; auto takes what the given store or memory was made with, or else kv",
+        "the folder or Hub id of a checkpoint, or of any decoder, which is then calibrated once; smollm2-135m (or kv), "
+        "smollm2-360m, smollm2-1.7b and embeddings name the shipped ones; auto takes what the given store or memory "
+        "was made with, or else kv",
         "auto",
     )
     dtype: str | None = option("of the frozen model (default: float32 on a CPU, else its own)", choices=DTYPES)
+    weight_bits: int | None = option("round the decoder's weights, for speed on a CPU (default: exact)", choices=(8,))
     device: str | None = option("such as cpu or cuda:0 (default: an accelerator, if there is one)")
     ratio: float | None = option("tokens for each slot (default: the checkpoint's, 4)")
 
@@ -45,6 +47,7 @@ class CompressOptions(ModelOptions):
     files: list[str] = option("documents or saved memories; - is standard input", MISSING)
     output: str | None = option("the file to write (default: the input's name plus .memory)", short=["-o"])
     slots: int | None = option("a number of slots for each text, in place of a ratio")
+    bits: int | None = option("quantise the memory's numbers (default: as the decoder's)", choices=(8, 4))
 
 
 @dataclass(kw_only=True)

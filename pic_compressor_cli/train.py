@@ -126,9 +126,17 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         training.train_prompt(model, data, args, options.prompt_steps, facts, options.answer_lead)
     if options.objective == "prompt":
         return save(model, options, args, texts)
-    if not (examples := EXAMPLES[options.objective](model, data, mix)):
+    make, needed = EXAMPLES[options.objective], examples_needed(args)
+    is_sampled = (
+        options.objective == "quiz" and needed
+    )  # questions for a whole corpus would take longer than a short run
+    if not (
+        examples := training.sample_examples(make, model, data, mix, needed or 0)
+        if is_sampled
+        else make(model, data, mix)
+    ):
         raise ValueError(f"{options.data} holds no text long enough to train on.")
-    examples = extras.mix_into(examples, model, data, mix, examples_needed(args))
+    examples = extras.mix_into(examples, model, data, mix, needed)
 
     trainer = training.PicTrainer(model, args, facts, train_dataset=examples)
     announce(model, trainer, len(examples))

@@ -146,10 +146,11 @@ def main() -> None:
     parser.add_argument("--questions", type=int, default=25, help="on each article")
     parser.add_argument("--paper_count", type=int, default=7)
     parser.add_argument("--book_words", type=int, default=26_000)
+    parser.add_argument("--weight_bits", type=int)
     options = parser.parse_args()
     if ("papers" in options.parts and not options.papers) or ("book" in options.parts and not options.books):
         parser.error("The part papers needs --papers, and the part book needs --books.")
-    model = PicCompressorModel.from_pretrained(options.model)
+    model = harness.load_model(options)
     sets = {
         "articles": lambda: articles(model, options.data, options.article_count, options.questions),
         "papers": lambda: papers(model, options.papers, options.paper_count),
@@ -157,7 +158,7 @@ def main() -> None:
     }
     for name in options.parts:
         for result in measure(model, sets[name]()):
-            harness.keep(options.json, "sets", name, result)
+            harness.keep(options.json, harness.short_name(model), name, result | {"weights": harness.precision(model)})
 
 
 if __name__ == "__main__":

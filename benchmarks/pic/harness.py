@@ -15,6 +15,7 @@ from pic_compressor.data import Passage
 from pic_compressor.evaluation import default_cache
 from pic_compressor.evaluation.answers import MAX_NEW_TOKENS, AnswerCache, answer_scores
 from pic_compressor.evaluation.report import summarize
+from pic_compressor_cli.inputs import load_checkpoint
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS = DOCS / "results"
@@ -29,6 +30,19 @@ def options(about: str | None, name: str, data: str | None = None) -> argparse.A
     parser.add_argument("--data", default=data, required=data is None, help="a file or a Hub dataset id")
     parser.add_argument("--json", type=Path, default=results_file(name))
     return parser
+
+
+def load_model(options: argparse.Namespace) -> PicCompressorModel:
+    """`--model` as the command line takes it: a checkpoint, a shipped one's name, or a decoder to calibrate."""
+    return load_checkpoint(options.model, weight_bits=options.weight_bits)
+
+
+def short_name(model: PicCompressorModel) -> str:
+    return model.decoder_name.split("/")[-1].removesuffix("-Instruct")
+
+
+def precision(model: PicCompressorModel) -> str:
+    return f"{model.reader.weight_bits} bits" if model.reader.weight_bits else str(model.dtype).removeprefix("torch.")
 
 
 def both_carriers(checkpoint: str) -> dict[str, PicCompressorModel]:

@@ -1,0 +1,19 @@
+"""Makes a finished run one of the package's checkpoints. The package is the code, so the run's copy stays behind."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import pic_compressor
+
+FILES = ("config.json", "model.safetensors", "run.json")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="the folder that its recipe wrote")
+    parser.add_argument("name", choices=pic_compressor.CHECKPOINTS)
+    options = parser.parse_args()
+    folder = Path(pic_compressor.CHECKPOINTS[options.name])
+    folder.mkdir(exist_ok=True)
+    for name in FILES:
+        shutil.copyfile(options.run / name, folder / name)
