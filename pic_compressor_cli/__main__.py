@@ -1,6 +1,7 @@
 """Parses the command line, runs a command, and turns bad input into one line and a non-zero exit."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -57,13 +58,25 @@ def main(argv: Sequence[str] | None = None) -> int:
             values, extra = {**vars(from_recipe), **values}, [for_trainer + unknown]
         check_paths(values)
         with printed_warnings(), tidy_termination():
-            importlib.import_module(f"{__package__}.{name}").run(COMMANDS[name](**values), *extra)
+            import_command(name).run(COMMANDS[name](**values), *extra)
     except (ValueError, OSError, sqlite3.OperationalError) as error:
         say(f"pic-compressor: {' '.join(str(error).split())}")
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def import_command(name: str) -> Any:
+    """PyTorch and transformers make a million lasting objects, which the collector would search again and again."""
+    if "torch" in sys.modules:
+        return importlib.import_module(f"{__package__}.{name}")
+    gc.disable()
+    try:
+        return importlib.import_module(f"{__package__}.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def check_extras(command: str) -> None:

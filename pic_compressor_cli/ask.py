@@ -8,6 +8,7 @@ from pic_compressor.model.focus import LONG_TOKENS, is_long
 from pic_compressor.model.segments import count_slots
 from pic_compressor.model.window import check_sizes
 from pic_compressor.store import Answer
+from pic_compressor.store.search import words_decide
 from pic_compressor.tasks.messages import is_general
 
 from .index import name_sources, read_folder
@@ -33,10 +34,7 @@ def run(options: AskOptions) -> None:
         raise ValueError("This checkpoint has no focus heads, so it searches text alone: no memories or --slots.")
     is_long_text = is_plain and sum(tokens) > LONG_TOKENS
     if is_searchable and (options.method == "retrieve" or (options.method == "auto" and is_long_text)):
-        store = MemoryStore(None, model, options.ratio, compress=False)
-        for name, text in texts.items():
-            store.add(printable(name), text)
-        answer = ask_store(store, options, is_kept=False)
+        answer = ask_store(searchable(model, texts, options), options, is_kept=False)
         if answer.sources or options.method == "retrieve" or not (options.instruction or is_general(options.question)):
             return show_answer(answer)
         say("No segment matches the question, so the whole text is read.")
@@ -57,6 +55,17 @@ def run(options: AskOptions) -> None:
     names = [name for name, item in zip(options.files, context, strict=True) if isinstance(item, Memory)]
     for span in found.spans:
         say(f"Source: {names[span.memory]}, characters {span.start} to {span.end}")
+
+
+def searchable(model: PicCompressorModel, texts: dict[str, str], options: AskOptions) -> MemoryStore:
+    """A store for this one question. Embedding a text takes far longer than the answer, so words are tried first."""
+    for embedder in ("none", None):
+        store = MemoryStore(None, model, options.ratio, compress=False, embedder=embedder)
+        for name, text in texts.items():
+            store.add(printable(name), text)
+        if embedder and words_decide(store.search(options.question, 2)):
+            break
+    return store
 
 
 def whole(

@@ -1,4 +1,4 @@
-"""A shipped checkpoint, or a decoder that is only calibrated: answers from memory beside the same decoder's from text."""
+"""A shipped checkpoint, or a calibrated decoder: answers from memory beside the same decoder's from text."""
 
 import random
 from collections.abc import Sequence

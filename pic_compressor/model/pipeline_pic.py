@@ -22,7 +22,7 @@ class PicQuestionAnsweringPipeline(Pipeline):
             contexts = context if isinstance(context, list) else [context] * len(question)
             inputs = [{"question": q, "context": c} for q, c in zip(question, contexts, strict=True)]
         # `ask` pads and batches by itself, and memories are not tensors that a pipeline could collate.
-        options.update(batch_size=1, num_workers=0)
+        options.update(batch_size=1, num_workers=0, latest={})
         return super().__call__({"question": question, "context": context} if inputs is None else inputs, **options)
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -34,10 +34,19 @@ class PicQuestionAnsweringPipeline(Pipeline):
         return {"question": inputs["question"], "context": inputs["context"]}
 
     def _forward(
-        self, inputs: dict[str, Any], ratio: float | None = None, slots: int | None = None, **options: Any
+        self,
+        inputs: dict[str, Any],
+        latest: dict[str, Any],
+        ratio: float | None = None,
+        slots: int | None = None,
+        **options: Any,
     ) -> dict[str, Any]:
+        """`latest` holds the last input's memories, so that a run of questions on one text compresses it once."""
         parts = inputs["context"] if isinstance(inputs["context"], list) else [inputs["context"]]
-        memories = [self.model.compress(part, ratio, slots) if isinstance(part, str) else part for part in parts]
+        made = {p: latest.get(p) or self.model.compress(p, ratio, slots) for p in parts if isinstance(p, str)}
+        latest.clear()
+        latest.update(made)
+        memories = [made[part] if isinstance(part, str) else part for part in parts]
         return {
             "answer": self.model.ask(inputs["question"], memories, **options),
             "tokens": sum(memory.num_tokens for memory in memories),

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -32,6 +32,7 @@ SPREAD = 0.1  # the evidence that multiplies the odds by e
 # The ranker is slow. It reads the few segments close to the best, unless the best is sure and leads, or is hopeless.
 RANKED, CLOSE = 5, 0.25
 SURE, LEAD, HOPELESS = 0.65, 0.15, 0.25
+SURE_WORDS, WORD_LEAD = 0.5, 0.2  # past both, words alone found the right paragraph for 98% of SQuAD's questions
 SENTENCE_END = r"[.!?。！？][\"'”’)\]」』）]*"
 
 logger = logging.getLogger(__name__)
@@ -198,6 +199,13 @@ class Searcher:
                 if segment.id not in found and (source := _source(segment, match.source.score)):
                     found[segment.id] = Match(segment, source, match.evidence)
         return list(found.values())
+
+
+def words_decide(best: Sequence[Source]) -> bool:
+    """Whether the first two sources of a search by words alone leave no need to embed anything."""
+    first, second = ([source.score for source in best] + [0, 0])[:2]
+    leads = first * (1 - second) >= math.exp(WORD_LEAD / SPREAD) * second * (1 - first)
+    return leads and first >= _score(SURE_WORDS, "none")
 
 
 def _word_evidence(shares: Any) -> Any:

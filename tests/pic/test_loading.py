@@ -100,6 +100,15 @@ def test_offloading_a_wrong_decoder_and_damaged_weights_are_refused(base, checkp
         AutoModel.from_pretrained(tmp_path / "copy")
 
 
+def test_the_pipeline_compresses_a_text_once_for_a_run_of_questions(model, monkeypatch):
+    texts, compress = [], model.compress
+    monkeypatch.setattr(model, "compress", lambda text, *sizes: texts.append(text) or compress(text, *sizes))
+    answer = pipeline("pic-question-answering", model=model, max_new_tokens=2)
+    answer(question=["Who?", "When?", "Why?"], context=[TEXT, TEXT, "a mill"])
+    answer(question="Who?", context="a mill")
+    assert texts == [TEXT, "a mill", "a mill"]
+
+
 def test_the_pipeline_compresses_then_answers(checkpoint):
     answer, model = pipeline("pic-question-answering", model=checkpoint), AutoModel.from_pretrained(checkpoint)
     memory = model.compress(TEXT, ratio=2)
