@@ -42,10 +42,11 @@ def results_file(name: str, folder: Path = RESULTS) -> Path:
     return folder / f"pic-{name}.json"
 
 
-def save(path: Path, result: dict[str, Any]) -> None:
+def save(path: Path, result: dict[str, Any], quiet: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(result, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    print(f"Wrote {path}", flush=True)
+    if not quiet:
+        print(f"Wrote {path}", flush=True)
 
 
 def load(path: Path) -> dict[str, Any]:

@@ -1,12 +1,6 @@
-"""kvpress's ExpectedAttention as a peer. It needs an older transformers, so it runs in an environment of its own.
+"""kvpress's ExpectedAttention as a peer. It needs an older transformers, so it runs in an environment of its own."""
 
-Each line of standard input is a JSON request, and gets one line of JSON back.
-"""
-
-import json
 import math
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -16,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from .meters import Peak, now, reuse
+from .workers import serve
 
 
 class Worker:
@@ -74,15 +69,6 @@ class Worker:
         return outputs
 
 
-@torch.no_grad()
-def main() -> None:
-    worker = Worker(**json.loads(sys.stdin.readline()))
-    for line in sys.stdin:
-        request = json.loads(line)
-        with redirect_stdout(sys.stderr):
-            reply = getattr(worker, request.pop("call"))(**request)
-        print(json.dumps(reply), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    with torch.no_grad():
+        serve(Worker)
