@@ -4,17 +4,20 @@ These presses evict nothing: they list, for a batch of one, the cells that atten
 into attention masks here, so that one pass reads every question at every ratio.
 """
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache as cached
 from importlib.metadata import version
 from typing import Any
 
 import torch
 from kvpress import KVgradPress, KVzipPress
 from torch import Tensor
-from transformers import DynamicCache, QuantizedCache
+from transformers import AutoTokenizer, DynamicCache, QuantizedCache
 
+from . import onednn
 from .kvpress_worker import Worker
 from .meters import now
 from .workers import serve
@@ -25,7 +28,16 @@ NUMBER_BYTES = 2
 STEM = -1
 
 
+def padded(cells: Tensor, multiple: int) -> Tensor:
+    """(1, heads, tokens, head size), with the last token repeated, which widens the range of no group."""
+    return torch.cat([cells, cells[:, :, -1:].expand(-1, -1, -cells.shape[2] % multiple, -1)], dim=2)
+
+
 class PeersWorker(Worker):
+    def __init__(self, **setting: Any) -> None:
+        super().__init__(**setting)
+        onednn.pack(self.model)
+
     def versions(self) -> dict[str, str]:
         return {name: version(name) for name in ("kvpress", "transformers", "hqq")}
 
@@ -61,7 +73,7 @@ class PeersWorker(Worker):
 
         press.compress_post = evict_at_each_ratio
         with press(self.model):
-            start = now()  # after the press has loaded its tokenizer
+            start = now()
             self.read(context, cache)
         return torch.stack(kept), now() - start
 
@@ -69,9 +81,8 @@ class PeersWorker(Worker):
         """All but the sink. Keys are grouped along the tokens, as in KIVI, since their outliers keep to channels."""
         packed = QuantizedCache("hqq", self.model.config, BITS, axis_key=1, axis_value=1, q_group_size=GROUP)
         for index, layer in enumerate(cache.layers):
-            keys, values = layer.keys[:, :, self.sink :].mT, layer.values[:, :, self.sink :]
-            filling = keys[..., -1:].expand(-1, -1, -1, -keys.shape[-1] % GROUP)
-            packed.update(torch.cat([keys, filling], dim=-1), values, index)
+            keys, values = layer.keys[:, :, self.sink :], layer.values[:, :, self.sink :]
+            packed.update(padded(keys, GROUP).mT, padded(values, 2), index)  # HQQ packs groups in pairs
         return packed
 
     def restore(self, packed: QuantizedCache, cache: DynamicCache) -> int:
@@ -80,7 +91,7 @@ class PeersWorker(Worker):
         for source, layer in zip(packed.layers, cache.layers, strict=True):
             keys, values = layer.keys[:, :, self.sink :].mT, layer.values[:, :, self.sink :]
             for place, codes in ((keys, source._quantized_keys), (values, source._quantized_values)):
-                place.copy_(source._dequantize(codes)[..., : place.shape[-1]])
+                place.copy_(source._dequantize(codes)[..., : place.shape[-2], : place.shape[-1]])
                 size += place.numel() * BITS // 8 + NUMBER_BYTES * sum(codes[1][n].numel() for n in ("scale", "zero"))
         return size
 
@@ -159,5 +170,7 @@ class PeersWorker(Worker):
 
 
 if __name__ == "__main__":
+    logging.getLogger("kvpress").setLevel(logging.ERROR)  # each new press warns of its cost
+    AutoTokenizer.from_pretrained = cached(AutoTokenizer.from_pretrained)  # and would load the tokenizer again
     with torch.no_grad():
         serve(PeersWorker)
