@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 STEPS, WARM_STEPS, BATCH = 8, 1, 2
@@ -42,14 +41,11 @@ def measure(data: str) -> float:
 
 def compare(data: str, revision: str, rounds: int = 2) -> dict[str, Any]:
     """This checkout and an earlier commit, in turn, on the same paragraphs."""
-    root = Path(__file__).parents[2]
+    from .earlier import ROOT, checkout  # here, as a file that is run has no package
+
     rates: dict[str, Any] = {"now": [], "before": [], "before_commit": revision, "paragraphs": STEPS * BATCH}
-    with tempfile.TemporaryDirectory() as before:
-        archive = subprocess.run(
-            ["git", "archive", revision, "pic_compressor"], cwd=root, capture_output=True, check=True
-        )
-        subprocess.run(["tar", "-x", "-C", before], input=archive.stdout, check=True)
-        for name, path in [("before", before), ("now", str(root))] * rounds:
+    with checkout(revision) as before:
+        for name, path in [("before", before), ("now", str(ROOT))] * rounds:
             command, environment = [sys.executable, "-P", __file__, data], {**os.environ, "PYTHONPATH": path}
             printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
             rates[name].append(json.loads(printed.splitlines()[-1]))
