@@ -46,7 +46,7 @@ class Context:
         return time.perf_counter() - start
 
     def fill(self, ids: list[int]) -> None:
-        """As many cells as `ids` has, copied from its first few. They take as long to read, and no prefill to make."""
+        """As many cells as `ids` has, copied from its first few. For trials only: it reads slower than a real one."""
         self.crop(0)
         self.read(ids[:COPIED])
         size = llama.llama_state_seq_get_size(self.handle, 0)
@@ -91,9 +91,12 @@ class Worker:
         question, short = self.empty.answer(0, self.question, count)
         return {"question": question, "short": short}
 
+    def fill(self) -> None:
+        self.long.fill(self.context)
+
     def deep(self, count: int) -> dict[str, float]:
-        if len(self.long) < len(self.context):
-            self.long.fill(self.context)
+        if not len(self.long):
+            self.long.read(self.context)
         stored, decode = self.long.answer(len(self.context), self.question, count)
         return {"stored": stored, "decode": decode}
 
