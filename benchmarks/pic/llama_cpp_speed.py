@@ -33,7 +33,9 @@ HOPELESS = 3  # times as slow as an earlier candidate, at both reading and decod
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("llama.cpp", "It is timed at the greatest of --tokens; --rounds repeat no prefill.")
+    group = parser.add_argument_group(
+        "llama.cpp", "It is timed at the greatest of --tokens; --rounds repeat no prefill."
+    )
     group.add_argument("--llama_builds", nargs="+", metavar="NAME=PYTHON", help="Pythons that have llama_cpp")
     group.add_argument("--gguf", type=Path, help="a folder of files such as SmolLM2-135M-Instruct-Q8_0.gguf")
     group.add_argument("--checkpoints", nargs="+", help="folders, or names of shipped ones; default: --model")
