@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .flash import read_pages
 from .pages import HIDDEN, Pages
 
 STEP_TOKENS = 96
@@ -20,11 +21,13 @@ class Reading:
         readers: (..., readers), for each page the queries that read it, as token × kv heads + head. One past the last
             query pads.
         bias: (..., 1 or readers × group, cells), added to their logits.
+        lengths: the pages' own, where flash attention is to read them: `bias` then hides only their padding.
     """
 
     pages: Pages
     readers: Tensor
     bias: Tensor
+    lengths: Tensor | None = None
 
 
 def attend(query: Tensor, scale: float, own: Reading, shared: Sequence[Reading], cap: float | None = None) -> Tensor:
@@ -46,13 +49,19 @@ def _joined(queries: Tensor, scale: float, cap: float | None, readings: list[Rea
     count, group, size = queries.shape
     partials = []
     for reading in readings:
-        logits, values = _logits(_gather(queries, reading), reading.pages.keys), reading.pages.values
-        logits = torch.add(reading.bias, (logits * (scale / cap)).tanh() if cap else logits, alpha=cap or scale)
-        peak = logits.detach().amax(dim=-1, keepdim=True)
-        weights = logits.sub_(peak).exp_()
-        total = weights.sum(dim=-1, keepdim=True)
-        # In 16 bits a sum could overflow, and a mean cannot.
-        read = weights @ values if values.dtype is torch.float32 else ((weights / total).to(values) @ values) * total
+        rows, keys, values = _gather(queries, reading), reading.pages.keys, reading.pages.values
+        if reading.lengths is not None:
+            read, peak = read_pages(rows, keys, values, reading.lengths, scale)
+            total = torch.ones_like(peak)  # with the log-sum-exp for its peak, a page's weights add up to 1
+        else:
+            logits = _logits(rows, keys)
+            logits = torch.add(reading.bias, (logits * (scale / cap)).tanh() if cap else logits, alpha=cap or scale)
+            peak = logits.detach().amax(dim=-1, keepdim=True)
+            weights = logits.sub_(peak).exp_()
+            total = weights.sum(dim=-1, keepdim=True)
+            # In 16 bits a sum could overflow, and a mean cannot.
+            is_wide = values.dtype is torch.float32
+            read = weights @ values if is_wide else ((weights / total).to(values) @ values) * total
         partials.append((torch.cat([read, total], dim=-1).view(-1, group, size + 1), peak.view(-1, group, 1)))
     sums, peaks = map(torch.cat, zip(*partials, strict=True))
     readers = torch.cat([reading.readers.flatten() for reading in readings])

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from .memory import Memory
 from .packing import Packing
 from .segments import Segment
+from .transfers import send
 
 RMS_EPSILON = 1e-6
 
@@ -21,10 +22,10 @@ class SegmentBatch:
         self, segments: Sequence[Segment], device: torch.device, contexts: Sequence[Memory | None] = ()
     ) -> None:
         def packed(arrays: list[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(arrays)).to(device)
+            return send(torch.from_numpy(np.concatenate(arrays)), device)
 
         self.segments, self.contexts = segments, contexts or [None] * len(segments)  # the memory before each
-        self.first_slots = torch.tensor([s.first_slot for s in segments], device=device)
+        self.first_slots = send(torch.tensor([s.first_slot for s in segments]), device)
         self.tokens = Packing([len(s.ids) for s in segments], device)
         self.slots = Packing([s.slots for s in segments], device)
         self.ids = packed([s.ids for s in segments])
@@ -35,7 +36,7 @@ class SegmentBatch:
         self.centres = (starts + ends - 1) / 2
         self.segment_lengths = packed([np.full(s.slots, len(s.ids)) for s in segments])
         self.segment_of_token = packed([np.full(len(s.ids), number) for number, s in enumerate(segments)])
-        self.slot_of_token = torch.repeat_interleave(ends - starts)
+        self.slot_of_token = torch.repeat_interleave(ends - starts, output_size=len(self.ids))
         own_block = self.tokens.pad(self.ranks[self.slot_of_token], -1)
         # (segments, slots, tokens)
         self.in_block = own_block[:, None, :] == torch.arange(self.slots.shape[1], device=device)[:, None]

@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from .memory import Memory
 from .pages import HIDDEN, Pages
+from .transfers import send
 
 Text = list[int] | Tensor  # ids, or their embeddings
 Part = Text | Memory
@@ -95,7 +96,7 @@ class TokenLayer(DynamicLayer):
         return self.keys, self.values
 
     def extend(self, like: Tensor, shape: Sequence[int], ahead: int, clear: bool = False) -> list[Tensor]:
-        """Add columns of that shape, for the caller to fill. Returns the buffers, of which `keys` and `values` are views."""
+        """Add columns of that shape, for the caller to fill. Returns the buffers behind `keys` and `values`."""
         before = self.get_seq_length()
         after = before + shape[2]
         if not self._buffers or self._buffers[0].shape[2] < after or self._buffers[0].dtype is not like.dtype:
@@ -108,6 +109,16 @@ class TokenLayer(DynamicLayer):
         if clear:
             self.keys[:, :, before:], self.values[:, :, before:] = 0, 0
         return self._buffers
+
+    def reserve(self, capacity: int) -> list[Tensor]:
+        """Move into new buffers of that many columns. Their room holds zeros, so it can be read under a mask."""
+        before, held = self.get_seq_length(), (self.keys, self.values)
+        self._buffers = [own.new_zeros(*own.shape[:2], capacity, own.shape[3]) for own in held]
+        self.keys, self.values = (new[:, :, :before].copy_(own) for new, own in zip(self._buffers, held, strict=True))
+        return self._buffers
+
+    def is_in(self, buffers: list[Tensor]) -> bool:
+        return self._buffers is buffers
 
     def hold(self, keys: Tensor, values: Tensor) -> None:
         """Stand for these tensors, which are never written to."""
@@ -129,6 +140,8 @@ class MemoryCache(Cache):
         self.rows, self.shared, self.length = rows, shared, 0
         self.decoder = decoder  # the id() of the one that fills it
         self.positions = torch.empty(len(rows), 0, device=device)  # of the own columns; infinite for padding
+        self.planned = 0  # how many of the tokens to come may be read by `step`, a `FixedStep`
+        self.step: Any = None
 
     @property
     def nbytes(self) -> int:
@@ -139,6 +152,7 @@ class MemoryCache(Cache):
         """Memories and their cells never change, so a copy shares them."""
         twin = copy.copy(self)
         twin.rows, twin.layers = list(self.rows), [TokenLayer() for _ in self.layers]
+        twin.planned, twin.step = 0, None
         for own, layer in zip(twin.layers, self.layers, strict=True):
             if layer.keys is not None:
                 own.hold(layer.keys.clone(), layer.values.clone())
@@ -153,8 +167,8 @@ class MemoryCache(Cache):
     def in_tokens(self, positions: Tensor) -> Tensor:
         """(rows, columns) positions as sliding layers count them: a memory takes as many as its text has tokens."""
         most = max(len(row.skips) for row in self.rows)
-        skips = positions.new_tensor([[*row.skips, *[(0, 0)] * (1 + most - len(row.skips))] for row in self.rows])
-        ends, counts = skips[:, None].unbind(dim=-1)
+        skips = [[*row.skips, *[(0, 0)] * (1 + most - len(row.skips))] for row in self.rows]
+        ends, counts = send(torch.tensor(skips, dtype=positions.dtype), positions.device)[:, None].unbind(dim=-1)
         return positions + (counts * (positions[..., None] >= ends)).sum(dim=-1)
 
     def fork(self, sources: Sequence[int]) -> "MemoryCache":
@@ -162,7 +176,8 @@ class MemoryCache(Cache):
         rows, heads = self.layers[0].keys.shape[:2]
         owners = torch.arange(rows * heads, device=self.positions.device).view(rows, heads)
         bias = torch.where(self.positions.isinf(), HIDDEN, 0.0)[:, None, None]
-        frozen = [Pages(layer.keys, layer.values, owners, self.positions[:, None, None], bias) for layer in self.layers]
+        tables = owners, self.positions[:, None, None], bias
+        frozen = [Pages(own.keys, own.values, *(x.to(own.keys.device) for x in tables)) for own in self.layers]
         shared = Shared(frozen, [row.position for row in self.rows], self.in_tokens(self.positions)[:, None, None])
         parents = [(source, self.rows[source]) for source in sources]
         forks = [Row(position=row.position, contexts=(*row.contexts, at), skips=row.skips) for at, row in parents]
@@ -180,7 +195,8 @@ class MemoryCache(Cache):
         self.positions = self.positions[indices]
         for layer in self.layers:
             if layer.keys is not None:
-                layer.hold(layer.keys[indices], layer.values[indices])
+                own = indices.to(layer.keys.device)
+                layer.hold(layer.keys[own], layer.values[own])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -56,6 +56,7 @@ class Layer:
     window: int | None  # how many tokens a sliding layer sees
     frequencies: Tensor  # of the rotary embedding, in float32; none in a layer without positions
     rotary_gain: float
+    device: torch.device
 
     def begin(self, hidden: Tensor, turn: Rotation) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The normalised input, and the queries, keys and values, each (tokens, heads, head size)."""
@@ -85,7 +86,7 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """Everything between a decoder's embeddings and its logits."""
+    """Everything between a decoder's embeddings and its logits. `norm` and `head` answer on their input's device."""
 
     layers: list[Layer]
     norm: Step
@@ -96,9 +97,15 @@ class Stack:
         body, windows, head = model.base_model, _windows(model.config), linear(model.get_output_embeddings())
         if all(windows):  # no prompt is let past the window, so it hides nothing
             windows = [None] * len(windows)
-        layers = [_layer(module, body, window) for module, window in zip(body.layers, windows, strict=True)]
+        move = cache(Tensor.to)  # a device's layers share their frequencies, by which a pass knows a rotation again
+        layers = [_layer(module, body, window, move) for module, window in zip(body.layers, windows, strict=True)]
         cap = getattr(model.config, "final_logit_softcapping", None)
-        return cls(layers, _norm(body.norm), partial(_capped, head, cap) if cap else head)
+        norm, head = _norm(body.norm), partial(_capped, head, cap) if cap else head
+        if (device := body.norm.weight.device) != model.device:
+            norm = partial(_elsewhere, norm, device)
+        if (device := next(model.get_output_embeddings().parameters()).device) != model.device:
+            head = partial(_elsewhere, head, device)
+        return cls(layers, norm, head)
 
     @property
     def compressed(self) -> list[int]:
@@ -110,10 +117,11 @@ class Stack:
         return [at for at, layer in enumerate(self.layers) if layer.window]
 
 
-def _layer(module: Any, body: Any, window: int | None) -> Layer:
+def _layer(module: Any, body: Any, window: int | None, move: Callable[[Tensor, torch.device], Tensor]) -> Layer:
     attention, config, rotary = module.self_attn, body.config, body.rotary_emb
     kind = f"{attention.layer_type}_" if config.model_type == "gemma3_text" else ""  # each has its own frequencies
-    frequencies = getattr(rotary, f"{kind}original_inv_freq").float()
+    device = module.input_layernorm.weight.device
+    frequencies = move(getattr(rotary, f"{kind}original_inv_freq"), device).float()
     is_gemma = hasattr(module, "pre_feedforward_layernorm")
     return Layer(
         input_norm=_norm(module.input_layernorm),
@@ -129,6 +137,7 @@ def _layer(module: Any, body: Any, window: int | None) -> Layer:
         window=window,
         frequencies=frequencies if getattr(attention, "use_rope", True) else frequencies[:0],
         rotary_gain=getattr(rotary, f"{kind}attention_scaling"),
+        device=device,
     )
 
 
@@ -150,6 +159,10 @@ def _norm(module: Any) -> Step:
     if module.weight.dtype is not torch.float32 or not hasattr(module, "variance_epsilon"):
         return module
     return RmsNorm(module.weight, module.variance_epsilon)
+
+
+def _elsewhere(step: Step, device: torch.device, states: Tensor) -> Tensor:
+    return step(states.to(device)).to(states.device)
 
 
 def _capped(head: Step, cap: float, states: Tensor) -> Tensor:
@@ -202,8 +215,13 @@ def check_architecture(config: PreTrainedConfig, name: str) -> None:
 
 
 def check_placement(model: PreTrainedModel, name: str) -> None:
-    if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1 or "meta" in devices:
+    """Whole layers may lie on several accelerators."""
+    devices = {str(parameter.device) for parameter in model.parameters()}
+    if "meta" in devices or ("cpu" in devices and len(devices) > 1):
         raise ValueError(
-            f"{name} is offloaded or spread over several devices ({', '.join(sorted(devices))}). PIC shares its "
-            "weights between compressor and decoder, and needs them on one device."
+            f"{name} is offloaded to the CPU or to disk ({', '.join(sorted(devices))}). PIC shares its weights between "
+            "compressor and decoder, and needs them all on accelerators, or all on the CPU."
         )
+    for number, layer in enumerate(model.base_model.layers):
+        if len({parameter.device for parameter in layer.parameters()}) > 1:
+            raise ValueError(f"Layer {number} of {name} is split between devices. Give each whole layer one device.")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ class Written:
             self.slots.split(widths, dim=-2),
             nothing if self.routes is None else self.routes.split(widths),
             nothing if self.recent is None else self.recent.split(batch.tokens.lengths, dim=-2),
-            batch.block_max(batch.salience).cpu().split(batch.slots.lengths),
+            [torch.from_numpy(np.maximum.reduceat(own.salience, own.edges[:-1])) for own in batch.segments],
         )
         return [Written(*piece) for piece in zip(*pieces, strict=True)]
 

@@ -281,7 +281,8 @@ def _read(reader: Reader, heads: Heads, rows: Sequence[Tensor], as_queries: bool
             return
         layer = layers[index]
         turn = Rotation.by(reader.tensor([DISTANCE if as_queries else 0]), layer.frequencies, layer.rotary_gain)
-        _, query, key, _ = layer.begin(hidden, turn)
+        _, query, key, _ = layer.begin(hidden.to(layer.device), turn)
+        query, key = query.to(hidden.device), key.to(hidden.device)
         group = query.shape[1] // key.shape[1]
         for at, head in own:
             found[at].append(query[:, head].float() * layer.scale if as_queries else key[:, head // group])

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .batch import SegmentBatch
+from .transfers import send
 
 CANDIDATES = 2  # training weighs this many cells for each one that is kept
 GATE_TEMPERATURE = 0.6
@@ -19,7 +20,7 @@ def choose(batch: SegmentBatch, scores: Tensor, soft: bool) -> tuple[Tensor, Ten
     """Which of (tokens, layers × heads) cells are kept, and their gates."""
 
     def counts(slots: Sequence[int]) -> Tensor:
-        return torch.tensor(slots, device=scores.device) * scores.shape[1]
+        return send(torch.tensor(slots) * scores.shape[1], scores.device)
 
     def by_token(rows: Tensor) -> Tensor:
         return batch.tokens.pack(rows.unflatten(1, (-1, scores.shape[1])))
@@ -49,7 +50,7 @@ def noise(batch: SegmentBatch, heads: int) -> Tensor:
         torch.rand(len(segment.ids), heads, generator=torch.Generator().manual_seed(zlib.crc32(segment.ids.tobytes())))
         for segment in batch.segments
     ]
-    return torch.cat(draws).logit(eps=1e-4).to(batch.ids.device)
+    return send(torch.cat(draws).logit(eps=1e-4), batch.ids.device)
 
 
 def log_gates(scores: Tensor, counts: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 
 from .cache import MemoryCache
 from .placement import Memories, cache_for, pad_left, unpad
+from .steps import plan_steps
 
 DEFAULT_NEW_TOKENS = 20  # that of transformers
 # What would make a decoder's own generation config choose another token than the likeliest, and the values that do not.
@@ -59,6 +60,8 @@ def prepare_call(
         with torch.no_grad():
             model.reader.read(cache, [[] for _ in cache.rows], keep=0)  # what comes before the prompt, once
         cache.batch_repeat_interleave(copies)
+    is_steady = (chosen("num_beams") or 1) == 1 and not chosen("disable_compile")  # beams move the cache at each step
+    plan_steps(cache, model.reader.stack, new_tokens if is_steady else 0)
     needed = {"use_cache": True, "cache_implementation": None}
     changes = {name: value for name, value in needed.items() if chosen(name) not in (None, value)}
     tokenizer = {"tokenizer": model.tokenizer} if chosen("stop_strings") else {}

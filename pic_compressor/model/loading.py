@@ -48,6 +48,16 @@ def open_readers(
     return _open_reader(config, "base", None, None, beside), target
 
 
+def place_weights(model: Any) -> None:
+    """Put a PIC model's adapters beside their layers, and its other weights beside the decoder's embeddings."""
+    writer = model.compressor.to(model.device)
+    for adapters, layer in zip(writer.model.layers, writer.reader.stack.layers, strict=False):
+        adapters.to(layer.device)
+    devices = {name: parameter.device for name, parameter in model.decoder.named_parameters()}
+    if len(set(devices.values())) > 1:
+        model.hf_device_map = devices  # without it, `Trainer` and pipelines would move everything to one device
+
+
 def _open_reader(
     config: PicCompressorConfig,
     role: str,

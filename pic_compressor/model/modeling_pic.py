@@ -30,7 +30,7 @@ from .focus import Focus, focus_contexts, focus_rows, is_long
 from .generation import DECODER_OPTIONS, AnswerEnd, continue_rows, prepare_call
 from .hub import load, upload, write_checkpoint
 from .layout import INSTRUCTION, QUESTION_LEAD
-from .loading import check_options, open_readers
+from .loading import check_options, open_readers, place_weights
 from .memory import Memory
 from .objective import training_losses
 from .packing import batches
@@ -96,7 +96,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         start = self.reader.embed(self.reader.tensor(self.layout.ids(REBUILD_START))).detach().float()
         self.rebuild_token = nn.Parameter(start.mean(dim=0, keepdim=True))
         self.prompt = nn.Parameter(start.new_zeros(config.prompt_length, start.shape[1]), requires_grad=False)
-        self.compressor.to(self.device)
+        place_weights(self)
         self.eval()
 
     @classmethod

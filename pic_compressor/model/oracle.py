@@ -40,7 +40,7 @@ class Oracle:
     def _output_metric(self, layer: Layer, heads: int) -> Tensor:
         """W_Oᵀ W_O for each query head, (kv heads, group, head size, head size). Quantised weights give it too."""
         like, project = self.reader.model.get_input_embeddings().weight, layer.projections["o_proj"]
-        basis = torch.eye(heads * layer.head_size, dtype=like.dtype, device=like.device)
+        basis = torch.eye(heads * layer.head_size, dtype=like.dtype, device=layer.device)
         columns = (project(basis) - project(0 * basis[:1])).float().unflatten(0, (layer.kv_heads, -1, layer.head_size))
         return columns @ columns.mT
 
@@ -74,14 +74,13 @@ class Oracle:
             worth = []
             for at, metric in zip(stack.compressed, self.metrics, strict=True):
                 layer, held, text_cells = stack.layers[at], cache.layers[at], slice(start, start + len(ids))
-                query = layer.begin(hiddens[at], Rotation.by(positions[:, None], layer.frequencies, layer.rotary_gain))[
-                    1
-                ]
+                turn = Rotation.by(positions[:, None], layer.frequencies, layer.rotary_gain)
+                _, query, _, _ = layer.begin(hiddens[at].to(layer.device), turn)
                 attention = _attention(layer, query, held.keys[0])[..., text_cells]
                 pulled = (attention * pulls[at].float().norm(dim=-1)[:, None]).amax(dim=2)
                 values = held.values[0, :, None, text_cells].float()
                 sizes = ((values @ metric) * values).sum(dim=-1).clamp(min=0).sqrt()
-                worth.append(((pulled * sizes).amax(dim=1).T + FLOOR).log())
+                worth.append(((pulled * sizes).amax(dim=1).T + FLOOR).log().to(repeat.device))
             return torch.stack([unit_rms(inputs[at].float()) for at in stack.compressed]), torch.stack(worth)
 
 

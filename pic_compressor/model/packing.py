@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .transfers import send
+
 
 class Packing:
     """Converts between sequences laid end to end, (tokens, ...), and padded on the right, (rows, width, ...)."""
@@ -13,12 +15,13 @@ class Packing:
         self.lengths = list(lengths)
         self.shape = (len(lengths), max(lengths))
         real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        self.real = real.to(device)
-        self.index = real.flatten().nonzero()[:, 0].to(device) if min(lengths) < max(lengths) else None
+        self.real = send(real, device)
+        self.index = send(real.flatten().nonzero()[:, 0], device) if min(lengths) < max(lengths) else None
 
     def pad(self, packed: Tensor, value: float = 0) -> Tensor:
         if self.index is not None:
-            packed = packed.new_full((self.real.numel(), *packed.shape[1:]), value).index_copy_(0, self.index, packed)
+            blank = packed.new_full((self.real.numel(), *packed.shape[1:]), value)
+            packed = blank.index_copy_(0, self.index.to(packed.device), packed)
         return packed.view(*self.shape, *packed.shape[1:])
 
     def pack(self, padded: Tensor) -> Tensor:

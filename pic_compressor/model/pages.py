@@ -1,23 +1,29 @@
 """Lays the cells of kv memories out for reading: in pages, each of which belongs to one head of one context."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from .decoder import Layer, Stack
+from .flash import has_kernel
 from .levels import from_codes
 from .memory import Memory, Routes, WindowedMemory
+from .packing import batches
 from .rotation import Rotation
+from .transfers import HOST, send, sort_into_runs
 
 HIDDEN = -1e30  # as a logit's bias. It is finite, so that a query which sees nothing of a page gives no NaN
 PAGE_SIZES = (256, 128, 64, 32, 16)
 PAGES_EACH = 8  # that a head fills on average, of which the last is half empty
+POOL_SLOTS = 8192  # that a device places at a time, so that it never holds the cells of all contexts twice
 
 Placed = Sequence[tuple[int, Memory]]  # one context's memories, each after the position at which it starts
+Group = tuple[int, Placed]  # a context's number, and those of its memories that share pages
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Pages:
     positions: Tensor  # (..., 1, cells)
     bias: Tensor  # (..., 1, cells): hides padding, and holds the gates of training
     levels: PageLevels | None = None  # with them, keys and values are codes, and keys are not yet turned
+    lengths: Tensor | None = None  # (pages,) int32: the cells before the padding, if flash attention can read them
 
     def widened(self, frequencies: Tensor, dtype: torch.dtype) -> "Pages":
         """With keys and values as numbers, for as long as one layer reads them."""
@@ -56,7 +63,7 @@ class Pages:
 
 
 def place(contexts: Sequence[Placed], stack: Stack, like: Tensor) -> list[Pages]:
-    """Each layer's pages, in the dtype and on the device of `like`."""
+    """Each layer's pages, on its device and in the dtype of `like`. They are laid out on the device of `like`."""
     pages: dict[int, Pages] = {}
     for numbers, own in ((stack.compressed, contexts), (stack.sliding, list(map(_recent, contexts)))):
         if numbers:
@@ -75,30 +82,57 @@ def _recent(placed: Placed) -> Placed:
 
 
 def _place(contexts: Sequence[Placed], layers: Sequence[Layer], like: Tensor) -> list[Pages]:
-    entries = [(context, at, memory.to(like.device)) for context, own in enumerate(contexts) for at, memory in own]
-    levels = [memory.levels for _, _, memory in entries if memory.levels]
-    if len(levels) == len(entries) and len({own.bits for own in levels}) == 1:
-        groups = [context for context, _, _ in entries]  # each memory has levels, and therefore pages, of its own
-        entries = [(number, at, memory) for number, (_, at, memory) in enumerate(entries)]
-        pools = [memory.slots for _, _, memory in entries]
-    else:
-        groups, levels = list(range(len(contexts))), []
-        pools = [memory.dequantize().slots for _, _, memory in entries]
+    bits = {memory.levels.bits if memory.levels else None for own in contexts for _, memory in own}
+    as_codes = len(bits) == 1 and None not in bits
+    groups: list[Group] = list(enumerate(contexts))
+    if as_codes:  # each memory has levels, and therefore pages, of its own
+        groups = [(context, [entry]) for context, own in groups for entry in own]
+    mean_length = sum(map(_width, groups)) // len(groups)
+    size = next((size for size in PAGE_SIZES if size * PAGES_EACH <= mean_length), PAGE_SIZES[-1])
+    groups = [group for group in groups if group[1]]
+    runs = [slice(None)] if like.device == HOST else batches(list(map(_width, groups)), POOL_SLOTS)
+    parts = [_paged(groups[run], size, as_codes, layers, like) for run in runs]
+    return parts[0] if len(parts) == 1 else [_joined([own.pop(0) for own in parts]) for _ in layers]
+
+
+def _width(group: Group) -> int:
+    return sum(memory.slots.shape[-2] for _, memory in group[1])
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """`Pages`, or any of their fields, end to end."""
+    if any(part is None for part in parts):
+        return None
+    if is_dataclass(first := parts[0]):
+        return replace(parts[0], **{name: _joined([getattr(part, name) for part in parts]) for name in vars(first)})
+    return torch.cat(list(parts)) if isinstance(first, Tensor) else first
+
+
+def _paged(groups: Sequence[Group], size: int, as_codes: bool, layers: Sequence[Layer], like: Tensor) -> list[Pages]:
+    device = like.device
+    entries = [(number, at, memory.to(device)) for number, (_, own) in enumerate(groups) for at, memory in own]
+    levels = [memory.levels for _, _, memory in entries if as_codes and memory.levels]
+    pools = [(memory if levels else memory.dequantize()).slots for _, _, memory in entries]
     pool = pools[0] if len(pools) == 1 else torch.cat([own if levels else own.to(like) for own in pools], dim=-2)
     depth, _, heads, width, head_size = pool.shape
     sequences = len(groups) * heads  # in a layer
     routes = Routes.join([_routes(memory, at, group, sequences) for group, at, memory in entries])
     owners, positions, _, gates = (x.flatten() for x in routes.tensors)
+    has_gates = any(memory.routes and memory.routes.gates is not None for _, _, memory in entries)
 
-    mean_length = width // len(groups)
-    size = next((size for size in PAGE_SIZES if size * PAGES_EACH <= mean_length), PAGE_SIZES[-1])
-    source, is_real, page_counts = _fill_pages(owners, gates > -torch.inf, depth * sequences, size)
-    sequence = torch.repeat_interleave(page_counts)
-    page_owners = sequence.new_tensor(groups)[sequence % sequences // heads] * heads + sequence % heads
+    order, starts = sort_into_runs(owners.where(gates > -torch.inf, depth * sequences), depth * sequences)
+    sequence, firsts, lengths = _cut_pages(starts, size)
+    counts = torch.bincount(sequence // sequences, minlength=depth).tolist()
+    contexts = torch.tensor([context for context, _ in groups])
+    page_owners = contexts[sequence % sequences // heads] * heads + sequence % heads
+    sequence, firsts, lengths, page_owners = send(torch.stack([sequence, firsts, lengths, page_owners]), device)
+    spots = torch.arange(size, device=device)
+    is_real = spots < lengths[:, None]
+    source = order[(firsts[:, None] + spots) * is_real] * is_real  # the cell in each spot, (pages, size)
     key_rows = source + source // (heads * width) * (heads * width)  # in `pool`, a layer's values follow its keys
     bias = torch.where(is_real, gates[source], HIDDEN)
 
-    cells, counts = pool.reshape(-1, head_size), page_counts.view(depth, -1).sum(dim=1).tolist()
+    cells = pool.reshape(-1, head_size)
     wanted = torch.stack([key_rows, key_rows + heads * width])
     select = partial(F.embedding, weight=cells)
     states: Iterator[Iterable[Tensor]]
@@ -106,19 +140,20 @@ def _place(contexts: Sequence[Placed], layers: Sequence[Layer], like: Tensor) ->
         states = iter(select(wanted).split(counts, dim=1))
     else:  # a layer at a time, which stays in the processor's cache
         states = (map(select, own) for own in wanted.split(counts, dim=1))
-    pieces = zip(*(x.split(counts) for x in (page_owners, positions[source][:, None], bias[:, None])), strict=True)
+    tables = [page_owners, positions[source][:, None], bias[:, None], lengths.int()]
     if levels:
-        steps = torch.cat([own.steps for own in levels], dim=-2).flatten()[wanted.permute(1, 2, 0)]
-        frames = torch.stack([own.frames.unflatten(0, (depth, heads)) for own in levels], dim=1).flatten(0, 2)[sequence]
-        scales = zip(steps.split(counts), frames.split(counts), strict=True)
-        return [
-            Pages(keys, values, *rest, PageLevels(levels[0].bits, *own))
-            for (keys, values), rest, own in zip(states, pieces, scales, strict=True)
-        ]
-    return [
-        Pages(Rotation.by(at[:, 0], layer.frequencies)(keys).to(like), values.to(like), own, at, own_bias)
-        for layer, (keys, values), (own, at, own_bias) in zip(layers, states, pieces, strict=True)
-    ]
+        tables.append(torch.cat([own.steps for own in levels], dim=-2).flatten()[wanted.permute(1, 2, 0)])
+        frames = torch.stack([own.frames.unflatten(0, (depth, heads)) for own in levels], dim=1)
+        tables.append(frames.flatten(0, 2)[sequence])
+    placed = []
+    for layer, held, *rest in zip(layers, states, *(x.split(counts) for x in tables), strict=True):
+        keys, values, own, at, own_bias, filled, *scales = (x.to(layer.device) for x in (*held, *rest))
+        if not levels:
+            keys, values = Rotation.by(at[:, 0], layer.frequencies)(keys).to(like.dtype), values.to(like.dtype)
+        is_flash = not (has_gates or layer.cap) and has_kernel(layer.device, like.dtype, layer.head_size)
+        own_levels = PageLevels(levels[0].bits, *scales) if levels else None
+        placed.append(Pages(keys, values, own, at, own_bias, own_levels, filled if is_flash else None))
+    return placed
 
 
 def _routes(memory: Memory, at: int, context: int, sequences: int) -> Routes:
@@ -133,13 +168,9 @@ def _routes(memory: Memory, at: int, context: int, sequences: int) -> Routes:
     )
 
 
-def _fill_pages(owners: Tensor, is_open: Tensor, count: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The cell in each spot, (pages, size), whether the spot holds one, and each of `count` owners' number of pages."""
-    order = owners.argsort(stable=True)
-    order = order[is_open[order]]
-    lengths = torch.bincount(owners[order], minlength=count)
-    pages = (lengths + size - 1) // size
-    shifts = size * (pages.cumsum(0) - pages) - (lengths.cumsum(0) - lengths)
-    spots = torch.arange(len(order), device=order.device) + shifts.repeat_interleave(lengths)
-    source = order.new_full((int(pages.sum()) * size,), -1).index_copy_(0, spots, order).view(-1, size)
-    return source.clamp(min=0), source >= 0, pages
+def _cut_pages(starts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each page's owner, first cell and length, from where each owner's cells start and the last one's end."""
+    pages = (starts.diff() + size - 1) // size
+    owners = torch.repeat_interleave(pages)
+    firsts = starts[owners] + size * (torch.arange(len(owners)) - (pages.cumsum(0) - pages)[owners])
+    return owners, firsts, (starts[owners + 1] - firsts).clamp(max=size)

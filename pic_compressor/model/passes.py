@@ -15,6 +15,7 @@ from .decoder import Layer
 from .packing import Packing
 from .pages import HIDDEN, Pages
 from .rotation import Rotation
+from .transfers import send
 
 Observer = Callable[[int, Tensor, Tensor], None]  # a layer's number, its input, and that input normalised
 
@@ -23,12 +24,20 @@ class Pass:
     """`packing.lengths[r]` tokens join row r of `cache`, at packed `positions`.
 
     A token sees what stands at or before its position. `visible`, (rows, width, own columns with these), says
-    otherwise for the row's own tokens.
+    otherwise for the row's own tokens. `firsts` gives each row's first new position, which may precede shared cells;
+    without it, all the tokens follow them.
     """
 
-    def __init__(self, cache: MemoryCache, packing: Packing, positions: Tensor, visible: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        cache: MemoryCache,
+        packing: Packing,
+        positions: Tensor,
+        visible: Tensor | None = None,
+        firsts: Sequence[float] = (),
+    ) -> None:
         self.cache, self.packing, self.positions = cache, packing, positions.float()
-        self.visible = visible
+        self.visible, self.firsts = visible, firsts
         cache.positions = torch.cat([cache.positions, packing.pad(self.positions, torch.inf)], dim=1)
         self._clocks: dict[int | None, tuple[Tensor, Tensor]] = {}
 
@@ -38,6 +47,11 @@ class Pass:
             columns = self.cache.in_tokens(self.cache.positions) if window else self.cache.positions
             self._clocks[window] = columns, self.packing.pack(columns[:, -self.packing.shape[1] :])
         return self._clocks[window]
+
+    def is_amid(self, number: int) -> bool:
+        """Whether a token precedes a memory among the cache's `shared[number]`."""
+        ends, rows = self.cache.shared[number].ends, self.cache.rows
+        return any(first < ends[row.contexts[number]] for first, row in zip(self.firsts, rows, strict=False))
 
     def run(
         self,
@@ -51,23 +65,27 @@ class Pass:
         """The last layer's output for the tokens at the indices `wanted`, or for all. `hidden` is (tokens, hidden).
 
         Where none is wanted, the pass ends with the last layer's keys and values. `ahead` counts the columns that are
-        known to follow. With `checkpoints`, activations are computed again for the backward pass.
+        known to follow. With `checkpoints`, activations are computed again for the backward pass. States follow the
+        layers from device to device; what is observed or returned is on the device where they began.
         """
         call: Any = _call_again_for_gradients if checkpoints and torch.is_grad_enabled() else _call
         turn, readings = functools.cache(self._turn), None
+        home = device = hidden.device
         for index, layer in enumerate(layers):
+            if layer.device != device:
+                hidden, device = hidden.to(layer.device), layer.device
             inputs, query, key, value = call(
                 layer.begin, hidden, turn(layer.frequencies, layer.rotary_gain, layer.window)
             )
             if observe:
-                observe(index, hidden, inputs)
+                observe(index, hidden.to(home), inputs.to(home))
             self.cache.layers[index].update(*(self.packing.pad(x).transpose(1, 2) for x in (key, value)), ahead=ahead)
-            chosen = wanted if index == len(layers) - 1 else None
+            chosen = wanted.to(device) if index == len(layers) - 1 and wanted is not None else None
             if chosen is not None and not len(chosen):
-                return hidden[:0]
+                return hidden[:0].to(home)
             readings = readings or self._readings(layers, key.shape[1], query.shape[1] // key.shape[1])
             hidden = call(_attend_and_finish, layer, hidden, query, *next(readings), chosen)
-        return hidden
+        return hidden.to(home)
 
     def _turn(self, frequencies: Tensor, gain: float, window: int | None) -> Rotation:
         return Rotation.by(self.clock(window)[1][:, None], frequencies, gain)
@@ -75,12 +93,15 @@ class Pass:
     def _readings(self, layers: Sequence[Layer], heads: int, group: int) -> Iterator[tuple[Reading, list[Reading]]]:
         """For each layer in turn, once it holds the new tokens: who reads the own pages, and who the shared ones."""
         cache, rows = self.cache, range(len(self.cache.rows))
-        readers = self._readers(rows, len(rows), heads).unflatten(0, (len(rows), heads))
+        table = readers_of(self.packing.lengths, rows, len(rows), heads, self.positions.device)
         owners, positions = torch.arange(len(rows) * heads).view(-1, heads), cache.positions[:, None, None]
-        biases = {window: self._own_bias(window, group) for window in {layer.window for layer in layers}}
+        masks = {
+            (window, device): (table.unflatten(0, (-1, heads)).to(device), self._own_bias(window, group).to(device))
+            for window, device in {(layer.window, layer.device) for layer in layers}
+        }
         shared = [self._shared_readings(number, own, layers, heads, group) for number, own in enumerate(cache.shared)]
         for layer, held, *others in zip(layers, cache.layers, *shared, strict=False):
-            bias = biases[layer.window]
+            readers, bias = masks[layer.window, layer.device]
             own = Reading(Pages(held.keys, held.values, owners, positions, bias), readers, bias)
             yield own, [reading for reading in others if reading.readers.numel()]
 
@@ -95,28 +116,32 @@ class Pass:
     ) -> Iterator[Reading]:
         dtype = self.cache.layers[0].keys.dtype
         contexts = [row.contexts[number] for row in self.cache.rows]
-        table = self._readers(contexts, len(shared.ends), heads)
-        ends = torch.tensor([shared.ends[context] for context in contexts], device=self.positions.device)
-        is_amid = bool((self.packing.pad(self.positions, torch.inf) < ends[:, None]).any())  # a token precedes a memory
+        table = readers_of(self.packing.lengths, contexts, len(shared.ends), heads, self.positions.device)
+        tables = {device: table.to(device) for device in {layer.device for layer in layers}}
+        is_amid, learns = (
+            self.is_amid(number),
+            torch.is_grad_enabled(),
+        )  # the flash kernel's `seqused_k` has no gradient
         for layer, pages in zip(layers, shared.layers, strict=False):
-            readers, bias = table[pages.owners], pages.bias
+            readers, bias, lengths = tables[layer.device][pages.owners], pages.bias, None if learns else pages.lengths
             if is_amid or layer.window:
                 positions = torch.nn.functional.pad(self.clock(layer.window)[1], (0, 1), value=torch.inf)
-                asking = positions[readers // heads].repeat_interleave(group, dim=-1)
+                asking = positions.to(layer.device)[readers // heads].repeat_interleave(group, dim=-1)
                 cells = shared.in_tokens if layer.window and shared.in_tokens is not None else pages.positions
-                bias = torch.where(_sees(asking[..., None], cells, layer.window), bias, HIDDEN)
-            yield Reading(pages.widened(layer.frequencies, dtype), readers, bias)
+                is_seen = _sees(asking[..., None], cells.to(layer.device), layer.window)
+                bias, lengths = torch.where(is_seen, bias, HIDDEN), None
+            yield Reading(pages.widened(layer.frequencies, dtype), readers, bias, lengths)
 
-    def _readers(self, contexts: Sequence[int], count: int, heads: int) -> Tensor:
-        """(contexts × kv heads, readers): the queries of the rows that read each context."""
-        lengths = self.packing.lengths
-        tokens: list[list[int]] = [[] for _ in range(count)]
-        for context, end, length in zip(contexts, accumulate(lengths), lengths, strict=True):
-            tokens[context] += range(end - length, end)
-        total, width = sum(lengths), max(map(len, tokens))
-        table = torch.tensor([own + [total] * (width - len(own)) for own in tokens])
-        queries = (table[:, None] * heads + torch.arange(heads)[:, None]).clamp(max=total * heads)
-        return queries.flatten(0, 1).to(self.positions.device)
+
+def readers_of(lengths: Sequence[int], contexts: Sequence[int], count: int, heads: int, device: torch.device) -> Tensor:
+    """(contexts × kv heads, readers): the queries that read each of `count` contexts, from rows of those lengths."""
+    tokens: list[list[int]] = [[] for _ in range(count)]
+    for context, end, length in zip(contexts, accumulate(lengths), lengths, strict=True):
+        tokens[context] += range(end - length, end)
+    total, width = sum(lengths), max(map(len, tokens))
+    table = torch.tensor([own + [total] * (width - len(own)) for own in tokens])
+    queries = (table[:, None] * heads + torch.arange(heads)[:, None]).clamp(max=total * heads)
+    return send(queries.flatten(0, 1), device)
 
 
 def _sees(asking: Tensor, cells: Tensor, window: int | None) -> Tensor:

@@ -17,6 +17,8 @@ from .memory import Memory
 from .packing import Packing
 from .passes import Observer, Pass
 from .placed import shared_cells
+from .steps import step_for
+from .transfers import send
 from .window import check_window
 
 Insertions = Sequence[tuple[int, Part]]  # each part, after the number of given tokens that come before it
@@ -80,6 +82,9 @@ class Reader:
         layers = self.stack.layers[:depth]
         if kernels := self._kernels():
             return kernels.run(run, len(layers), hidden, wanted, observe, ahead)
+        is_whole = wanted is None and observe is None and depth is None
+        if run.cache.planned and is_whole and (step := step_for(run, self.stack, hidden)):
+            return step(run, hidden)
         return run.run(layers, hidden, wanted, observe, ahead, self.checkpoints)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -93,7 +98,7 @@ class Reader:
         return known.fingerprint
 
     def tensor(self, numbers: Sequence[int]) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.long, device=self.model.device)
+        return send(torch.tensor(numbers, dtype=torch.long), self.model.device)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(ids)
@@ -115,6 +120,9 @@ class Reader:
     def open(self, rows: Sequence[Insertions]) -> MemoryCache:
         """A cache that has read nothing, with the rows' kv memories in place. Rows that read the same share them."""
         self.refresh()
+        return self._open(rows)
+
+    def _open(self, rows: Sequence[Insertions]) -> MemoryCache:
         contexts: dict[tuple[tuple[int, Memory], ...], int] = {}
         opened = []
         for insertions in rows:
@@ -132,9 +140,9 @@ class Reader:
             opened = [replace(row, contexts=()) for row in opened]
         return MemoryCache(len(layers), opened, shared, like.device, id(self.model))
 
-    def prefill(self, rows: Sequence[Sequence[Part]]) -> MemoryCache:
-        """A cache that has read each row's parts."""
-        cache = self.open([[(0, part) for part in parts] for parts in rows])
+    def prefill(self, rows: Sequence[Sequence[Part]], refresh: bool = True) -> MemoryCache:
+        """A cache that has read each row's parts. To `refresh` waits for the device, so a loop does it only once."""
+        cache = (self.open if refresh else self._open)([[(0, part) for part in parts] for parts in rows])
         self.read(cache, [[] for _ in rows], keep=0)
         return cache
 
@@ -176,7 +184,9 @@ class Reader:
         watch = observe
         if observe and wanted is not None:
             watch = lambda layer, *states: observe(layer, *(x[wanted] for x in states))  # noqa: E731
-        run = Pass(cache, Packing([len(line.positions) for line in lines], like.device), self.tensor(positions))
+        packing = Packing([len(line.positions) for line in lines], like.device)
+        firsts = [line.positions[0] if line.positions else torch.inf for line in lines]
+        run = Pass(cache, packing, self.tensor(positions), firsts=firsts)
         return stack.norm(self.run(run, hidden, wanted, watch, ahead))
 
     def _embed_all(self, pieces: list[Text]) -> Tensor:

@@ -28,13 +28,15 @@ class SegmentStates:
         """(cells, 2, head size) in float32, for pairs of a token and a kv head of that layer."""
         layer, held = self.layers[number], self.cache.layers[number]
         self.cache.layers[number] = TokenLayer()
-        keys, values = (
-            x.detach()[self.rows[tokens], heads, self.columns[tokens]].float() for x in (held.keys, held.values)
+        rows, columns, heads, there = (
+            x.to(layer.device) for x in (self.rows[tokens], self.columns[tokens], heads, tokens)
         )
-        return torch.stack([self._turn_back(layer.frequencies, bool(layer.window)).at(tokens)(keys), values], dim=1)
+        keys, values = (x.detach()[rows, heads, columns].float() for x in (held.keys, held.values))
+        keys = self._turn_back(layer.frequencies, bool(layer.window)).at(there)(keys)
+        return torch.stack([keys, values], dim=1).to(tokens.device)
 
     def take_all(self, number: int) -> Tensor:
         """(2, kv heads, tokens, head size)"""
         shape = self.layers[number].kv_heads, len(self.rows)
-        heads, tokens = torch.ones(shape, device=self.rows.device).nonzero().unbind(1)
-        return self.take(number, tokens, heads).unflatten(0, shape).movedim(2, 0)
+        cells = torch.arange(shape[0] * shape[1], device=self.rows.device)
+        return self.take(number, cells % shape[1], cells // shape[1]).unflatten(0, shape).movedim(2, 0)

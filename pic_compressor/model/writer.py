@@ -84,6 +84,8 @@ class Writer(nn.Module):
         if not texts:
             return []
         identity, device = (self.target.name, self.target.fingerprint), self.reader.model.device
+        if self.reader is not self.target:
+            self.reader.refresh()
         window = next((layer.window for layer in self.target.stack.layers if layer.window), 0)
         drafts = [
             Draft(tokens, self.segments(tokens, count), self.width, identity, self.target.model.dtype, window)
@@ -125,7 +127,7 @@ class Writer(nn.Module):
     def counted_segments(self, tokens: Tokens, slots: int) -> list[Segment]:
         if not tokens.ids or not tokens.text.strip():
             raise ValueError("The text is empty: there is nothing to compress.")
-        rarity = self.rarity[tokens.ids].float().cpu().numpy()
+        rarity = self.rarity[self.reader.tensor(tokens.ids)].float().cpu().numpy()
         return cut(tokens, token_salience(tokens, rarity), slots, self.config)
 
     @torch.no_grad()
@@ -134,7 +136,8 @@ class Writer(nn.Module):
     ) -> MemoryCache:
         """The frozen base's keys and values in its first `depth` layers: a row for each segment, after the sink."""
         sink = self.reader.layout.sink
-        cache = self.reader.prefill([(sink,) if memory is None else (sink, memory) for memory in batch.contexts])
+        rows = [(sink,) if memory is None else (sink, memory) for memory in batch.contexts]
+        cache = self.reader.prefill(rows, refresh=False)
         context = Pass(cache, batch.tokens, self.starts(cache)[batch.segment_of_token] + batch.offsets)
         self.reader.run(context, self.reader.embed(batch.ids), batch.ids[:0], observe, depth=depth)
         return cache

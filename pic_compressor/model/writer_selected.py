@@ -22,6 +22,7 @@ from .passes import Observer
 from .reader import Reader
 from .segments import Segment
 from .states import SegmentStates
+from .transfers import send, sort_into_runs
 from .writer import SHALLOW_LAYERS, Writer, count_layers
 
 FEATURES = 5
@@ -55,10 +56,12 @@ class SelectedWriter(Writer):
         codes = torch.stack(token_codes) + selector.memory_codes(batch, self.read_memory_tokens(batch, cache))
         scores = selector.scores(batch, codes[..., :heads])
         kept, gates = choose(batch, scores, self.is_soft)
-        tokens, owners = kept.nonzero().unbind(1)  # in the text's order
+        count = layers * heads * sum(map(self.width, batch.segments))
+        tokens, owners = kept.nonzero_static(size=count).unbind(1)  # in the text's order
 
         rows = batch.segment_of_token
-        ratios = scores.new_tensor([len(segment.ids) / segment.slots for segment in batch.segments])[rows]
+        ratios = torch.tensor([len(segment.ids) / segment.slots for segment in batch.segments], dtype=scores.dtype)
+        ratios = send(ratios, rows.device)[rows]
         cells = selector.cells(states, stack.compressed, codes[..., heads:], strength(ratios), tokens, owners)
         recent = torch.stack([states.take_all(layer) for layer in stack.sliding]) if stack.sliding else None
 
@@ -67,8 +70,8 @@ class SelectedWriter(Writer):
             return numbers.unflatten(0, (-1, layers, heads)).movedim(0, 2)
 
         places = (batch.first_slots[rows] + ((batch.offsets + 0.5) / ratios - 0.5))[tokens]
-        own_gates = None if gates is None else deal(gates[kept])
-        routes = Routes(deal(owners).short(), deal(places), deal(scores.detach()[kept]).half(), own_gates)
+        own_gates = None if gates is None else deal(gates[tokens, owners])
+        routes = Routes(deal(owners).short(), deal(places), deal(scores.detach()[tokens, owners]).half(), own_gates)
         return Written(deal(cells).permute(0, 3, 1, 2, 4), routes, recent)
 
 
@@ -151,8 +154,9 @@ class Selector(nn.Module):
         owners: Tensor,
     ) -> Tensor:
         """The cells of `tokens` in the heads `owners`, corrected: (cells, 2, head size)."""
-        heads, order = self.head_score.shape[1], owners.argsort(stable=True)
-        counts = torch.bincount(owners // heads, minlength=len(layers)).tolist()
+        heads = self.head_score.shape[1]
+        order, starts = sort_into_runs(owners, len(layers) * heads)
+        counts = starts[::heads].diff().tolist()
         adjustments = torch.stack([self.scale, self.shift], dim=1).split(heads)
         cells = []
         for at, (own, code, up) in enumerate(zip(order.split(counts), codes.unbind(), self.up.unbind(), strict=True)):
