@@ -176,8 +176,10 @@ class MemoryCache(Cache):
         rows, heads = self.layers[0].keys.shape[:2]
         owners = torch.arange(rows * heads, device=self.positions.device).view(rows, heads)
         bias = torch.where(self.positions.isinf(), HIDDEN, 0.0)[:, None, None]
-        tables = owners, self.positions[:, None, None], bias
-        frozen = [Pages(own.keys, own.values, *(x.to(own.keys.device) for x in tables)) for own in self.layers]
+        frozen = []
+        for layer in self.layers:
+            own, at, own_bias = (x.to(layer.keys.device) for x in (owners, self.positions[:, None, None], bias))
+            frozen.append(Pages(layer.keys, layer.values, own, at, own_bias))
         shared = Shared(frozen, [row.position for row in self.rows], self.in_tokens(self.positions)[:, None, None])
         parents = [(source, self.rows[source]) for source in sources]
         forks = [Row(position=row.position, contexts=(*row.contexts, at), skips=row.skips) for at, row in parents]
