@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from . import docs
-from .pic import command_speed, harness, llama_cpp_speed, speed, training_speed
+from .pic import command_speed, gpu, harness, llama_cpp_speed, speed, training_speed
 
 PARTS = ("pic", "training", "command", "llama_cpp", "docs")
 EARLIER_COMMIT = "ee83d3c"  # 0.4.0
@@ -18,6 +18,8 @@ def main() -> None:
     parser.add_argument("--data", default="rajpurkar/squad", help="the paragraphs on which training is timed")
     parser.add_argument("--before", default=EARLIER_COMMIT, help="the commit that training and the command race")
     options, file = parser.parse_args(), harness.results_file("speed")
+    if options.device.startswith("cuda") and not options.parts:
+        return gpu.run()
     options.parts = options.parts or [part for part in PARTS if part != "llama_cpp" or options.llama_builds]
     if "llama_cpp" in options.parts and not (options.gguf and all("=" in own for own in options.llama_builds or [""])):
         parser.error("llama_cpp needs --llama_builds NAME=PYTHON and --gguf.")

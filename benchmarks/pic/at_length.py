@@ -31,26 +31,30 @@ def documents(model: PicCompressorModel, passages: Sequence[Passage]) -> list[li
 def main() -> None:
     parser = harness.options(__doc__, "at-length", harness.XQUAD)
     parser.add_argument("--documents", type=int, default=2)
-    parser.add_argument("--kvpress_python", required=True, help="the Python of an environment that has kvpress")
+    parser.add_argument("--ways", nargs="+", help="such as kv and focus; the others keep their results")
+    parser.add_argument("--kvpress_python", help="the Python of an environment that has kvpress")
     options = parser.parse_args()
+    if not options.kvpress_python and "kvpress" in (options.ways or ["kvpress"]):
+        parser.error("Give --kvpress_python, or --ways without kvpress.")
     model, shallow = harness.both_carriers(options.model).values()
     runs = documents(model, load_passages(options.data, "validation"))[: options.documents]
     joined = [Passage("\n\n".join(p.text for p in run), [p.questions[0] for p in run]) for run in runs]
     asked, texts = [[q.text for q in own.questions] for own in joined], [own.text for own in joined]
-    memories, shorten = model.compress(texts, RATIO), LlmLingua(model.layout.ids, RATIO)
+    memories = model.compress(texts, RATIO)
     ways: dict[str, Callable[[], Any]] = {
         **{name: partial(harness.answer, model, joined, read) for name, read in harness.CONTROLS.items()},
         "kv": lambda: model.ask_many(asked, memories, focus=False),
         "focus": lambda: model.ask_many(asked, memories),
         "embeddings": lambda: shallow.ask_many(asked, shallow.compress(texts, RATIO), focus=False),
-        "LLMLingua-2": lambda: model.ask_many(asked, list(map(shorten, texts))),
+        "LLMLingua-2": lambda: model.ask_many(asked, list(map(LlmLingua(model.layout.ids, RATIO), texts))),
         "kvpress": lambda: list(map(partial(KvPress(options.kvpress_python, model).answer, ratio=RATIO), joined)),
     }
     answers = {}
-    for name, answer in ways.items():
+    for name in options.ways or ways:
         print(name, flush=True)
-        answers[name] = [[own] for row in answer() for own in row]
+        answers[name] = [[own] for row in ways[name]() for own in row]
     conditions = harness.scored([passage for run in runs for passage in run], answers)
+    conditions = harness.load(options.json).get("conditions", {}) | conditions
     tokens = [len(model.layout.ids(text)) for text in texts]
     harness.save(options.json, {**harness.sizes(joined), "tokens": tokens, "conditions": conditions})
 

@@ -140,8 +140,7 @@ def measure(options: argparse.Namespace, checkpoint: str, precision: str) -> tup
 
 
 def run(options: argparse.Namespace, file: Path) -> None:
-    shipped = getattr(pic_compressor, "CHECKPOINTS", {})
     for checkpoint in options.checkpoints or [options.model]:
         for precision in options.precisions:
-            decoder, result = measure(options, shipped.get(checkpoint, checkpoint), precision)
+            decoder, result = measure(options, pic_compressor.CHECKPOINTS.get(checkpoint, checkpoint), precision)
             harness.keep(file, decoder, precision, result)

@@ -52,6 +52,8 @@ class CompiledStack:
     ) -> Tensor:
         """As `Pass.run`, on the first `depth` layers."""
         w, cache, (rows, longest), tokens = self.weights.record, run.cache, run.packing.shape, len(hidden)
+        if hidden.shape != (sum(run.packing.lengths), w.hidden):
+            raise ValueError(f"The decoder takes embeddings of {w.hidden} numbers, not {hidden.shape[-1]}.")
         shape, is_ragged = (rows, w.kv_heads, longest, w.size), run.packing.index is not None
         hidden = hidden.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         columns, own = cache.positions.shape[1] - longest, []
@@ -105,7 +107,7 @@ class CompiledStack:
     def _shared(self, cache: MemoryCache) -> np.ndarray:
         if cache not in self._tables:
             kept: list[Tensor] = []
-            rows = [_table(pages, kept) for shared in cache.shared for pages in shared.layers]
+            rows = [_table(pages, self.weights.record.size, kept) for shared in cache.shared for pages in shared.layers]
             self._tables[cache] = np.array(rows, np.int64), kept
         return self._tables[cache][0]
 
@@ -149,9 +151,11 @@ def _prepare(entry: Any, weights: tuple) -> None:
         torch.set_num_threads(threads)
 
 
-def _table(pages: Pages, kept: list[Tensor]) -> PageTable:
+def _table(pages: Pages, size: int, kept: list[Tensor]) -> PageTable:
     """`kept` takes the tensors to which the table points."""
     *shape, cells, width = pages.keys.shape
+    if width != (size * pages.levels.bits // 8 if pages.levels else size):
+        raise ValueError(f"This memory's keys do not have the {size} numbers of the decoder's heads.")
     keys, values = (x.flatten(0, -3) if pages.levels else x.flatten(0, -3).float() for x in (pages.keys, pages.values))
     if not keys.stride() == values.stride() == (keys.stride(0), width, 1):
         keys, values = keys.contiguous(), values.contiguous()

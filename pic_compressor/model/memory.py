@@ -171,12 +171,11 @@ class Memory(Portable):
 
     def to(self, *args: Any, **kwargs: Any) -> "Memory":
         """The memory on another device or in another dtype, as `Tensor.to` takes them. Codes stay codes."""
-        slots = (
-            self.slots.to(self.levels.peaks.to(*args, **kwargs).device)
-            if self.levels
-            else self.slots.to(*args, **kwargs)
-        )
-        routes, levels = (own and own.to(slots.device) for own in (self.routes, self.levels))
+        if self.levels:
+            slots = self.slots.to(self.levels.peaks.to(*args, **kwargs).device)
+        else:
+            slots = self.slots.to(*args, **kwargs)
+        routes, levels = self.routes and self.routes.to(slots.device), self.levels and self.levels.to(slots.device)
         return replace(self, slots=slots, routes=routes, levels=levels)
 
     def check_decoder(self, name: str, fingerprint: str) -> None:

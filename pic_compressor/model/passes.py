@@ -118,10 +118,8 @@ class Pass:
         contexts = [row.contexts[number] for row in self.cache.rows]
         table = readers_of(self.packing.lengths, contexts, len(shared.ends), heads, self.positions.device)
         tables = {device: table.to(device) for device in {layer.device for layer in layers}}
-        is_amid, learns = (
-            self.is_amid(number),
-            torch.is_grad_enabled(),
-        )  # the flash kernel's `seqused_k` has no gradient
+        is_amid = self.is_amid(number)
+        learns = torch.is_grad_enabled()  # the flash kernel's `seqused_k` has no gradient
         for layer, pages in zip(layers, shared.layers, strict=False):
             readers, bias, lengths = tables[layer.device][pages.owners], pages.bias, None if learns else pages.lengths
             if is_amid or layer.window:

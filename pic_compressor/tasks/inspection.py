@@ -43,7 +43,9 @@ def inspect(model: PicCompressorModel, text: str, ratio: float | None = None) ->
     ids = model.layout.ids(text)
     is_kv = memory.carrier == "kv"
     if is_kv:
-        values = torch.cat([layer.values for layer in model.reader.prefill([[model.layout.sink, ids]]).layers])
+        values = torch.cat(
+            [layer.values.to(model.device) for layer in model.reader.prefill([[model.layout.sink, ids]]).layers]
+        )
         plain = values[:, :, len(model.layout.sink) :].movedim(2, 0).flatten(1)
     else:
         plain = model.embed(ids)

@@ -3,6 +3,7 @@
 import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -130,6 +131,15 @@ def test_changed_and_copied_weights_are_noticed():
     assert_close(model(ids).logits, model.decoder(ids).logits, **CLOSE)
     assert_close(twin(ids).logits, before, **CLOSE)
     assert not torch.allclose(model(ids).logits, before, **CLOSE)
+
+
+@torch.no_grad()
+def test_shapes_that_would_be_read_past_their_end_are_refused(model):
+    with pytest.raises(ValueError, match="128 numbers, not 64"):
+        model(inputs_embeds=torch.zeros(1, 3, 64))
+    memory = model.compress("a mill by the river")
+    with pytest.raises(ValueError, match="64 numbers"):
+        model(batch([2])[0], memory=replace(memory, slots=memory.slots.repeat(1, 1, 1, 1, 2)))
 
 
 def test_weights_that_sixteen_bits_would_change_stay_in_pytorch():
