@@ -6,11 +6,15 @@ from .paper import plot as paper_plot
 from .paper import tables as paper_tables
 from .pic import (
     cards,
+    command_speed,
     decoders,
     focus_tables,
     harness,
+    llama_cpp_tables,
     pages,
+    peers_tables,
     plot,
+    precisions,
     quality_tables,
     segments,
     serving_tables,
@@ -19,8 +23,10 @@ from .pic import (
 )
 
 PAGES: dict[str, Callable[[], dict[str, str]]] = {
-    "speed.md": speed_tables.tables,
-    "pic-results.md": lambda: quality_tables.tables() | paper_tables.tables(),
+    "speed.md": lambda: (
+        speed_tables.tables() | llama_cpp_tables.tables() | command_speed.tables() | precisions.tables()
+    ),
+    "pic-results.md": lambda: quality_tables.tables() | peers_tables.tables() | paper_tables.tables(),
     "pic-decoders.md": lambda: decoders.tables() | segments.tables(),
     "pic-store.md": store_tables.store,
     "pic-chat.md": store_tables.chat,
@@ -35,5 +41,6 @@ def main() -> None:
         page = harness.DOCS / name
         page.write_text(pages.fill(page.read_text(encoding="utf-8"), tables()), encoding="utf-8")
     plot.main()
+    peers_tables.draw()
     paper_plot.main()
     cards.main()

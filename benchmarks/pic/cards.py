@@ -3,15 +3,19 @@
 from typing import Any
 
 import pic_compressor
+from pic_compressor import PicCompressorModel
 from pic_compressor.model.card import current_record
 from pic_compressor.model.hub import save_card
 
-from . import harness, strings
+from . import decoders, harness, strings
 from .shares import ROWS
 
 CREDITS = {
     "XQuAD": "XQuAD, English (Artetxe et al. 2020)",
     "NQ": "Natural Questions, as chosen for QED (Kwiatkowski et al. 2019; Lamm et al. 2020)",
+    "answers": "XQuAD, English (Artetxe et al. 2020)",
+    "chinese": "XQuAD, Chinese (Artetxe et al. 2020)",
+    "strings": "Exact strings in generated documents",
 }
 BASE_LIMITS = [
     "The decoder is very small. From the full text it still misses about half of the short English questions, solves "
@@ -33,16 +37,27 @@ LIMITS = {
 
 
 def answers(carrier: str) -> dict[str, Any]:
-    found = {
+    return {
         CREDITS.get(title, title) + f": {ROWS[name].title}": result
         for title, rows in harness.recorded("shares").items()
         for name, result in rows.items()
         if result["carrier"] == carrier
     }
-    if carrier == "kv":
-        found[CREDITS["XQuAD"] + f": {ROWS['kv-4'].title}"] = harness.recorded("kv")  # the same, with more controls
-        found["XQuAD, Chinese (Artetxe et al. 2020)"] = harness.recorded("kv-zh")
-    return found
+
+
+def beside_the_text(model: PicCompressorModel) -> dict[str, Any]:
+    """What `decoders` measured."""
+    found = {}
+    for part, rows in harness.recorded("decoders").items():
+        for ratio in (4, 16) if (own := rows.get(decoders.title_of(model))) else ():
+            names = {str(ratio): "memory"} | {name: name for name in harness.CONTROLS if name in own["f1"]}
+            conditions = {
+                title: {"f1": own["f1"][name]["f1"], "Holds the answer, %": own["holds"][name]["f1"]}
+                for name, title in names.items()
+            }
+            setting = {"carrier": "kv", "ratio": ratio, "dtype": own["weights"], "conditions": conditions}
+            found[f"{CREDITS[part]}: {ratio}x"] = own | setting
+    return {title: {key: x for key, x in own.items() if key not in ("f1", "holds")} for title, own in found.items()}
 
 
 def fidelity(carrier: str) -> dict[str, Any]:
@@ -70,5 +85,12 @@ def fidelity(carrier: str) -> dict[str, Any]:
 def main() -> None:
     for carrier, model in harness.both_carriers(pic_compressor.DEFAULT_CHECKPOINT).items():
         results, limits = answers(carrier) | fidelity(carrier), [*LIMITS[carrier], *BASE_LIMITS]
-        model.record = {**current_record(model), "results": results, "limits": limits}
-        save_card(model, model.name_or_path)
+        write(model, results, limits)
+    for folder in set(pic_compressor.CHECKPOINTS.values()) - {pic_compressor.DEFAULT_CHECKPOINT}:
+        model = PicCompressorModel.from_pretrained(folder, dtype="bfloat16")
+        write(model, beside_the_text(model), [])
+
+
+def write(model: PicCompressorModel, results: dict[str, Any], limits: list[str]) -> None:
+    model.record = {**current_record(model), "results": results, "limits": limits}
+    save_card(model, model.name_or_path)

@@ -20,6 +20,7 @@ from .llmlingua import LlmLingua
 from .meters import DECODED_TOKENS, STORED_REPEATS, Peak, now, reuse, seconds
 
 QUESTION = "When was the company founded?"
+ENDLESS: dict[str, Any] = {"do_sample": False, "eos_token_id": None}  # as every peer decodes: the likeliest token
 Measurement = dict[str, Any]
 
 
@@ -57,8 +58,7 @@ def pic(model: PicCompressorModel, texts: Sequence[str], ratio: float) -> Measur
             result["scratch"] = now() - start
     if is_read:
         clock, prompt = Clock(), model.reader.tensor(model.layout.question(QUESTION)).expand(len(texts), -1)
-        lengths: dict[str, Any] = dict.fromkeys(("min_new_tokens", "max_new_tokens"), DECODED_TOKENS + 1)
-        model.generate(prompt, memory=memories, streamer=clock, do_sample=False, **lengths)
+        model.generate(prompt, memory=memories, streamer=clock, max_new_tokens=DECODED_TOKENS + 1, **ENDLESS)
         result["decode"] = len(texts) * DECODED_TOKENS / (clock.times[-1] - clock.times[1])
         result["stored"] = [seconds(ask) for _ in range(STORED_REPEATS)]
     return {**result, "peak": peak.bytes}

@@ -46,6 +46,11 @@ def measure(
     return setting | {"f1": summarize(scores), "holds": summarize(held)}
 
 
+def title_of(model: PicCompressorModel) -> str:
+    is_trained = any(stage["objective"] != "calibration" for stage in model.record["stages"])
+    return f"{harness.short_name(model)}, {'trained' if is_trained else 'calibrated'}"
+
+
 def main() -> None:
     parser = harness.options(__doc__, "decoders", harness.XQUAD)
     parser.add_argument("--chinese", default="google/xquad:xquad.zh")
@@ -56,8 +61,7 @@ def main() -> None:
     parser.add_argument("--weight_bits", type=int)
     options = parser.parse_args()
     model = harness.load_model(options)
-    is_trained = any(stage["objective"] != "calibration" for stage in model.record["stages"])
-    title = f"{harness.short_name(model)}, {'trained' if is_trained else 'calibrated'}"
+    title = title_of(model)
     for part in options.parts:
         if part == "strings":
             passages = string_passages(options.strings)

@@ -24,23 +24,27 @@ def f1(result: dict[str, Any], name: str) -> str:
 
 
 def focus() -> str:
-    sets = recorded("focus")["sets"]
+    sets, larger = recorded("focus")["SmolLM2-135M"], recorded("focus")["SmolLM2-360M"]["papers"]
     articles, papers, book = (sets[name] for name in ("articles", "papers", "book"))
     found = {name: f"{count} of {book['questions']}" for name, count in book["holding_the_answer"].items()}
-    rows = [[title, f1(articles, name), f1(papers, name), found.get(name, "too long")] for name, title in READS.items()]
+    rows = [
+        [title, f1(articles, name), f1(papers, name), found.get(name, "too long"), f1(larger, name)]
+        for name, title in READS.items()
+    ]
     sample = "{questions} questions on {0} ({documents}, of up to {tokens[1]:,} tokens)"
     method = (
         f"The `kv` checkpoint at 4x: {sample.format('held-out SQuAD articles', **articles)}; "
         f"{sample.format('COVID-QA papers', **papers)}; and model-written facts, planted in the first "
-        f"{book['tokens'][0]:,} tokens of *Frankenstein*. Their questions share words with them."
+        f"{book['tokens'][0]:,} tokens of *Frankenstein*. Their questions share words with them. "
+        f"The last column is `smollm2-360m` in {larger['weights']}, on {larger['questions']} questions about "
+        f"{larger['documents']} papers."
     )
-    is_small = min(articles["documents"], papers["documents"]) < MIN_DOCUMENTS
-    method += " These samples are small: gaps under 10 may be noise." if is_small else " Intervals are 95%."
+    method += " Intervals are 95%. These samples are small: gaps under 10 may be noise."
     command = (
         "```sh\npython -m benchmarks.pic.focus --parts articles papers book --papers PAPERS --books BOOKS \\\n"
         f"    --article_count {articles['documents']} --paper_count {papers['documents']}\n```"
     )
-    header = ["The decoder reads", "Articles, F1", "Papers, F1", "Book, facts"]
+    header = ["The decoder reads", "Articles, F1", "Papers, F1", "Book, facts", "Papers, 360M"]
     return "\n\n".join([table(header, rows), prose(method), command])
 
 

@@ -21,7 +21,7 @@ from pic_compressor.files import read_text
 from pic_compressor.model.layout import INSTRUCTION, QUESTION_LEAD
 
 from . import harness, speed
-from .contenders import QUESTION, Clock
+from .contenders import ENDLESS, QUESTION, Clock
 from .meters import now, seconds
 from .workers import Remote
 
@@ -91,8 +91,7 @@ def from_scratch(model: PicCompressorModel, text: str, context_slots: int) -> tu
 
 def per_token(model: PicCompressorModel, memory: Memory | None, count: int = DECODED) -> float:
     clock, prompt = Clock(), model.reader.tensor(model.layout.question(QUESTION))[None]
-    lengths: dict[str, Any] = dict.fromkeys(("min_new_tokens", "max_new_tokens"), count + 1)
-    model.generate(prompt, memory=memory, streamer=clock, do_sample=False, **lengths)
+    model.generate(prompt, memory=memory, streamer=clock, max_new_tokens=count + 1, **ENDLESS)
     return (clock.times[-1] - clock.times[1]) / count
 
 

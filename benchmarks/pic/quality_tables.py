@@ -4,6 +4,7 @@ from typing import Any
 
 from pic_compressor.model.results import interval
 
+from . import peers_tables
 from .harness import recorded
 from .pages import prose, table
 from .shares import ROWS
@@ -43,8 +44,8 @@ def shares() -> str:
     header = [cell for title, own in sets.items() for cell in (f"{title} ({own['kv-4']['questions']:,})", "% of text")]
     f1 = means(recorded("kv"))
     controls = (
-        f"On XQuAD at 4x, truncation gives {f1['truncation']}, LLMLingua-2 {f1['LLMLingua-2']}, another document's "
-        f"memory {f1['other_memory']} and no context {f1['no_context']}."
+        f"On XQuAD at 4x, truncation gives {f1['truncation']}, LLMLingua-2 {f1['LLMLingua-2']} and no context "
+        f"{f1['no_context']}."
     )
     return f"{table(['Memory', *header], rows)}\n\n{prose(controls)}"
 
@@ -80,18 +81,13 @@ def fidelity() -> str:
 
 
 def others() -> str:
-    chinese, summaries, larger = map(recorded, ("kv-zh", "summaries", "360m"))
-    f1, rouge, kl = means(chinese), means(summaries, "rouge_1"), means(larger, "kl_continuation", 2)
-    items = [
-        f"- **Chinese** XQuAD, {chinese['questions']} questions, F1 by characters: memory {f1['memory']}, text "
-        f"{f1['full_text']}, truncation {f1['truncation']}.",
-        f"- **Summaries** of {summaries['articles']} Wikipedia articles, ROUGE-1 against their leads: memory "
-        f"{rouge['memory']}, text {rouge['text']}, opening words {rouge['first 60 words']}. So few do not separate "
-        "these.",
-        f"- **SmolLM2-360M** by its label-free recipe, KL from the text on {larger['documents']} continuations: "
-        f"memory {kl['memory']}, truncation {kl['truncation']}, no context {kl['no_context']}.",
-    ]
-    return "\n".join(map(prose, items))
+    summaries = recorded("summaries")
+    rouge = means(summaries, "rouge_1")
+    return prose(
+        f"Summaries of {summaries['articles']} Wikipedia articles have a ROUGE-1 against their leads of "
+        f"{rouge['memory']} from memory, {rouge['text']} from text, and {rouge['first 60 words']} as their opening "
+        "words. So few do not separate these."
+    )
 
 
 def tables() -> dict[str, str]:
@@ -99,13 +95,14 @@ def tables() -> dict[str, str]:
 
 
 def headlines() -> dict[str, str]:
-    result, rows = recorded("kv"), recorded("shares")["XQuAD"]
-    f1, far, five = means(result), means(rows["kv-16"]), means(rows["kv-five"])
+    rows, controls = recorded("shares")["XQuAD"], means(recorded("kv"))
+    near, far, peers = means(rows["kv-4"]), means(rows["kv-16"]), recorded("peers")
+    best = {name: f"{own['f1']['mean']:.0f}" for name, own in peers_tables.figures(peers).items()}
     text = (
-        f"**PIC** answers {result['questions']:,} XQuAD questions, each on one paragraph, with F1 {f1['memory']} at 4x "
-        f"and {far['memory']} at 16x. The text gives {f1['full_text']}; at 4x, truncation gives {f1['truncation']} and "
-        f"LLMLingua-2 {f1['LLMLingua-2']}. On {ROWS['kv-five'].paragraphs} paragraphs read whole, 4x gives "
-        f"{five['memory']} and the text {five['full_text']}. "
-        "KVzip and KVgrad are stronger peers, and have not been run."
+        f"**PIC** answers {rows['kv-4']['questions']:,} XQuAD questions, each on one paragraph, with F1 "
+        f"{near['memory']} at 4x and {far['memory']} at 16x. The text gives {near['full_text']}, and its truncation to "
+        f"a quarter {controls['truncation']}. On {peers['questions']} of them, at 4x and 16x, PIC has {best['kv 4']} "
+        f"and {best['kv 16']}, KVzip {best['KVzip 4']} and {best['KVzip 16']}, and KVgrad {best['KVgrad 4']} and "
+        f"{best['KVgrad 16']}. Unlike PIC, those two were never trained on such questions."
     )
     return {"quality": prose(text)}

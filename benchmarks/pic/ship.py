@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pic_compressor
 
-FILES = ("config.json", "model.safetensors", "run.json")
+FILES = ("config.json", "model.safetensors", "run.json", "README.md")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

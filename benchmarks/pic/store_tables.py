@@ -52,7 +52,8 @@ def chat() -> dict[str, str]:
     long = result["replies"]["long"]
     ratio = interval(long["perplexity"]["chat over truncated"], 2)
     lines.append(
-        f"- After 4,000 tokens, without recall, {long['replies']} replies have {ratio} of truncation's perplexity."
+        f"- After 4,000 tokens, without recall, {long['replies']} replies have {ratio} of truncation's perplexity "
+        "(with the 0.4.0 checkpoint)."
     )
     if answers := harness.recorded("store").get("answers"):
         held = {name: interval(own["holds"], 0) for name, own in answers["replies"].items()}

@@ -22,7 +22,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME, cached_file, logging
 from .adapters import match_ranks
 from .card import CARD_NAME, RECORD_NAME, TEMPLATE_NAME, current_record, make_card
 from .checkpoint_folder import check_files, file_checksum, save_files, write_record
-from .configuration_pic import PicCompressorConfig
+from .configuration_pic import CHECKPOINT_VERSION, PicCompressorConfig
 from .fingerprint import same_decoder
 from .loading import check_options, hub_options, public_name
 from .pipeline_pic import TASK, PicQuestionAnsweringPipeline
@@ -91,6 +91,7 @@ def write_checkpoint(
     custom_object_save(model, folder)
     config = public_config(model.config) if repo_id else copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], None
+    config.format_version = CHECKPOINT_VERSION  # whatever it was loaded from, it may now use later settings
     config.auto_map = {"AutoConfig": _reference(type(config))}
     config.auto_map |= dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), _reference(type(model)))
     config.custom_pipelines = {TASK: {"impl": _reference(PicQuestionAnsweringPipeline), "pt": ["AutoModel"]}}

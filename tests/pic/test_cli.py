@@ -220,8 +220,8 @@ def test_train_checks_before_it_starts(run, base, flags, message):
     [
         ["pic-qwen2.5-0.5b-1-pretrain", "pic-qwen2.5-0.5b-2-squad"],
         ["pic-qwen2.5-7b-24gb"],
-        [f"pic-smollm2-135m-{name}" for name in ("prompt-1", "prompt-2", "kv", "kv-distill", "embeddings")],
-        ["pic-smollm2-360m-distill"],
+        [f"pic-smollm2-135m-{name}" for name in ("prompt-1", "prompt-2", "kv", "kv-distill", "kv-long", "embeddings")],
+        ["pic-smollm2-360m"],
     ],
 )
 def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
@@ -231,6 +231,8 @@ def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
         recipe = RECIPES / f"{stage}.yaml"
         data = "qa.jsonl" if re.search("objective: (qa|prompt)", recipe.read_text()) else "book.txt"
         flags = small if "carrier: embeddings" in recipe.read_text() else small.removesuffix("--compressor_layers 2")
+        if "360m" in stage:  # it starts from a decoder, which is calibrated as from_decoder does
+            flags += f" --init_from {base}"
         status, _, err = run(f"train {flags} --data {data} --base", base, "--config", recipe)
         assert status == 0, err
         model = AutoModel.from_pretrained(f"runs/{stage}")

@@ -100,6 +100,11 @@ def test_offloading_a_wrong_decoder_and_damaged_weights_are_refused(base, checkp
         AutoModel.from_pretrained(tmp_path / "copy")
 
 
+def test_an_older_checkpoint_is_saved_as_the_present_format(base, tmp_path):
+    tiny.make_model(base, format_version=2, context_slots=8).save_pretrained(tmp_path)
+    assert AutoModel.from_pretrained(tmp_path).config.format_version == 4
+
+
 def test_the_pipeline_compresses_a_text_once_for_a_run_of_questions(model, monkeypatch):
     texts, compress = [], model.compress
     monkeypatch.setattr(model, "compress", lambda text, *sizes: texts.append(text) or compress(text, *sizes))

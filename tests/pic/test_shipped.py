@@ -68,6 +68,18 @@ def test_checkpoints_are_small_and_their_cards_are_current_and_run(folder, tmp_p
     assert "XQuAD" in card.read_text()
 
 
+@pytest.mark.parametrize("name", pic_compressor.CHECKPOINTS)
+def test_each_named_checkpoint_is_for_its_decoder_and_has_its_figures(name):
+    config = pic_compressor.PicCompressorConfig.from_pretrained(folder := pic_compressor.CHECKPOINTS[name])
+    assert name in config.base_model.lower() and config.base_revision and config.focus_heads
+    assert "XQuAD" in (ROOT / "model_cards" / f"pic-{Path(folder).name}.md").read_text()
+
+
+def test_the_360m_checkpoint_answers_from_its_memory():
+    model = AutoModel.from_pretrained(pic_compressor.CHECKPOINTS["smollm2-360m"], dtype="bfloat16")
+    assert "1987" in model.ask("When was the ferry built?", model.compress(FERRY))
+
+
 def test_a_memory_survives_a_change_of_dtype(shipped, tmp_path):
     shipped.compress(FERRY).save(tmp_path / "ferry.memory")
     model = AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, dtype="bfloat16")
