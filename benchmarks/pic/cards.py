@@ -41,7 +41,7 @@ def answers(carrier: str) -> dict[str, Any]:
         CREDITS.get(title, title) + f": {ROWS[name].title}": result
         for title, rows in harness.recorded("shares").items()
         for name, result in rows.items()
-        if result["carrier"] == carrier
+        if result["carrier"] == carrier and "release" not in result
     }
 
 

@@ -40,13 +40,15 @@ def shares() -> str:
         rows.append([row.title])
         for result in (own[name] for own in sets.values()):
             share = interval(result["conditions"]["memory"]["share_of_full_text"], 0)
-            rows[-1] += ["{memory} / {full_text}".format(**means(result)), share]
+            rows[-1] += ["{memory} / {full_text}".format(**means(result)), share + "*" * ("release" in result)]
     header = [cell for title, own in sets.items() for cell in (f"{title} ({own['kv-4']['questions']:,})", "% of text")]
     f1 = means(recorded("kv"))
     controls = (
         f"On XQuAD at 4x, truncation gives {f1['truncation']}, LLMLingua-2 {f1['LLMLingua-2']} and no context "
         f"{f1['no_context']}."
     )
+    if releases := {result["release"] for own in sets.values() for result in own.values() if "release" in result}:
+        controls += f" A star marks a figure from the checkpoint of {', '.join(sorted(releases))}."
     return f"{table(['Memory', *header], rows)}\n\n{prose(controls)}"
 
 
