@@ -126,17 +126,14 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         training.train_prompt(model, data, args, options.prompt_steps, facts, options.answer_lead)
     if options.objective == "prompt":
         return save(model, options, args, texts)
-    make, needed = EXAMPLES[options.objective], examples_needed(args)
-    is_sampled = (
-        options.objective == "quiz" and needed
-    )  # questions for a whole corpus would take longer than a short run
-    if not (
-        examples := training.sample_examples(make, model, data, mix, needed or 0)
-        if is_sampled
-        else make(model, data, mix)
-    ):
+    make, wanted = EXAMPLES[options.objective], examples_needed(args)
+    if options.objective == "quiz" and wanted:  # questions for a whole corpus would take longer than a short run
+        examples = training.sample_examples(make, model, data, mix, wanted)
+    else:
+        examples = make(model, data, mix)
+    if not examples:
         raise ValueError(f"{options.data} holds no text long enough to train on.")
-    examples = extras.mix_into(examples, model, data, mix, needed)
+    examples = extras.mix_into(examples, model, data, mix, wanted)
 
     trainer = training.PicTrainer(model, args, facts, train_dataset=examples)
     announce(model, trainer, len(examples))

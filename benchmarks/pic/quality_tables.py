@@ -58,6 +58,7 @@ def ratios() -> str:
     rows = [
         [title, *(f"{f1[name][ratio]['f1']['mean']:.0f}" if ratio in f1[name] else "" for ratio in columns)]
         for name, title in METHODS.items()
+        if name in f1
     ]
     text = interval(f1["controls"]["full_text"]["f1"], 0)
     lead = f"F1 on {f1['questions']} XQuAD questions, where the text gives {text}:"

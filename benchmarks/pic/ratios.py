@@ -45,7 +45,7 @@ def main() -> None:
     for ratio in options.ratios:
         for method in options.methods:
             is_done = f"{ratio:g}" in harness.load(options.json).get(method, {})
-            if not is_done and (ratio == 16 or method != "kv by way of 4x"):
+            if not is_done and (ratio > 4 or method != "kv by way of 4x"):
                 scores = harness.scored(passages, {**given, method: answers(method, ratio)})[method]
                 harness.keep(options.json, method, f"{ratio:g}", scores)
 

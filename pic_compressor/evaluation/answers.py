@@ -51,7 +51,7 @@ class AnswerCache:
             check_cache(path)
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         reading = [model.layout.sink, vars(model.question_tree(["?"])), model.prompt.tolist(), sorted(model.stop_ids)]
-        reading += [model.config.answer_closing, model.reader.weight_bits]
+        reading.append([model.config.answer_closing, model.reader.weight_bits])
         setting = [CACHE_VERSION, model.fingerprint, str(model.dtype), model.device.type, reading, max_new_tokens]
         self.setting = hashlib.sha256(json.dumps(setting).encode()).hexdigest()
 

@@ -39,7 +39,7 @@ TABLE_FIELDS = len(PageTable._fields)
 class Desk(NamedTuple):
     """A thread's arrays."""
 
-    count: int  # of queries
+    asked: int  # the number of queries
     size: int
     queries: int  # (queries, size), scaled
     read: int  # (queries, size)
@@ -86,8 +86,8 @@ def _read_gathered(desk: Desk, cells: int) -> None:
         for at in range(0, size, SIDE):
             transpose(desk.turned + at * LANES + cell, LANES, desk.keys + cell * size + at, size)
     earliest = -largest(0 - load(desk.positions))
-    for first in range(0, desk.count, ROWS):
-        rows = min(ROWS, desk.count - first)
+    for first in range(0, desk.asked, ROWS):
+        rows = min(ROWS, desk.asked - first)
         if get(desk.asking + first + rows - 1) < earliest:
             continue
         for row in range(ROWS):
@@ -122,7 +122,7 @@ def _decode(target: int, codes: int, bits: int, step: float, means: int, size: i
 @kernel
 def _gather(desk: Desk, held: int, pages: PageTable, page: int, part: int, parts: int, frequencies: int) -> int:
     """Add a part of the page's cells to the `held` ones, reading them whenever there are enough."""
-    size, latest = desk.size, get(desk.asking + desk.count - 1)
+    size, latest = desk.size, get(desk.asking + desk.asked - 1)
     words = size * pages.bits // 32
     for cell in range(pages.cells * part // parts, pages.cells * (part + 1) // parts):
         spot, offset = page * pages.cells + cell, page * pages.step + cell * words
@@ -167,11 +167,11 @@ def attend(w: Weights, job: Job, layer: int, row: int, head: int, block: int, pa
     if tokens <= 0:
         return
     desk = _desk(scratch, tokens * group, size)
-    padded = -(-desk.count // ROWS) * ROWS
+    padded = -(-desk.asked // ROWS) * ROWS
     clear(desk.queries, padded * size)
     clear(desk.read, padded * size)
-    clear(desk.totals, desk.count * LANES)
-    for query in range(desk.count):
+    clear(desk.totals, desk.asked * LANES)
+    for query in range(desk.asked):
         token = first + query // group
         source = job.qkv + (token * (w.heads + 2 * w.kv_heads) + head * group + query % group) * size
         for at in range(0, size, LANES):
@@ -186,13 +186,13 @@ def attend(w: Weights, job: Job, layer: int, row: int, head: int, block: int, pa
     for number in range(job.shares):
         pages = _shared_pages(job.shared + 2 * TABLE_FIELDS * (number * job.layers + layer))
         owner = get_whole(job.contexts + 2 * (row * job.shares + number)) * w.kv_heads + head
-        for page in range(pages.count):
+        for page in range(pages.pages):
             if get_whole(pages.owners + 2 * page) == owner:
                 held = _gather(desk, held, pages, page, part, job.parts, frequencies)
     if held:
         _read_gathered(desk, held)
 
-    for query in range(desk.count):
+    for query in range(desk.asked):
         token = part * job.tokens + first + query // group
         target = job.partials + (token * w.heads + head * group + query % group) * (size + LINE)
         copy(target, desk.read + query * size, size)

@@ -22,7 +22,7 @@ from .layers import ATTEND, CHUNK, DONE, PRODUCT_WORDS, STAGES, run_thread, run_
 from .packed import PackedWeights, address, allocate
 from .products import LINE, ROWS
 from .records import Job, PageTable
-from .vectors import LANES
+from .vectors import LANES, settings
 
 ITEMS_EACH = 4  # of attention for each thread, below which heads are cut into parts
 NO_JOB = Job(*[0] * len(Job._fields))
@@ -56,7 +56,8 @@ class CompiledStack:
             raise ValueError(f"The decoder takes embeddings of {w.hidden} numbers, not {hidden.shape[-1]}.")
         shape, is_ragged = (rows, w.kv_heads, longest, w.size), run.packing.index is not None
         hidden = hidden.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        columns, own = cache.positions.shape[1] - longest, []
+        columns = cache.positions.shape[1] - longest
+        own: list[int] = []
         for layer in cache.layers[:depth]:
             if layer.get_seq_length() != columns:
                 raise ValueError("This cache's layers have not all read the same tokens, as a call was interrupted.")
@@ -112,7 +113,7 @@ class CompiledStack:
         return self._tables[cache][0]
 
     def _launch(self, job: Job, is_head: bool, first: int, second: int) -> None:
-        w, threads = self.weights.record, min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        w, threads = self.weights.record, min(torch.get_num_threads(), settings.NUMBA_NUM_THREADS)
         step = max(PRODUCT_WORDS, desk_words(w.heads // w.kv_heads, w.size))
         counters = _scratch(2 * DONE + threads * step)
         chunk = ROWS * -(-job.tokens // (ROWS * max(-(-job.tokens // CHUNK), 1)))
@@ -132,7 +133,8 @@ class CompiledStack:
 
 def _scratch(words: int) -> int:
     """This thread's, with its counters at 0."""
-    if len(held := getattr(_scratches, "words", ())) < words:
+    held: Any = getattr(_scratches, "words", ())
+    if len(held) < words:
         held = _scratches.words = allocate(words).numpy()
     held[: 2 * DONE] = 0
     return held.ctypes.data // 4
@@ -163,6 +165,6 @@ def _table(pages: Pages, size: int, kept: list[Tensor]) -> PageTable:
     tensors = [keys, values, pages.owners.long().contiguous(), *by_cell]
     scales = [x.float().contiguous() for x in (pages.levels.steps, pages.levels.frames)] if pages.levels else []
     kept += tensors + scales
-    layout = len(keys), cells, keys.stride(0) * keys.element_size() // 4
-    steps, frames = map(address, scales) if scales else (0, 0)
-    return PageTable(*layout, *map(address, tensors), pages.levels.bits if pages.levels else 32, steps, frames)
+    step, bits = keys.stride(0) * keys.element_size() // 4, pages.levels.bits if pages.levels else 32
+    fields = [len(keys), cells, step, *map(address, tensors), bits, *(map(address, scales) if scales else (0, 0))]
+    return PageTable(*fields)

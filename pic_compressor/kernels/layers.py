@@ -4,6 +4,9 @@ Each stage is cut into items. A thread takes the next item's ticket, and waits u
 done. So any number of threads finishes the job, and one that comes late or is slow only takes fewer items.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from numba import njit, prange
 
 from .arithmetic import copy, find_turn, rms_norm, rotate, silu
@@ -154,7 +157,19 @@ def _work_on_head(w: Weights, job: Job, head: int, panels: int, thread: int) -> 
         ticket = count_up(job.counters + TICKETS)
 
 
-@njit(cache=True, nogil=True)
+def _entry(parallel: bool) -> Callable[[Callable], Any]:
+    """Numba's cache notices changes to this file alone: after editing another, delete `__pycache__`."""
+
+    def define(function: Callable) -> Any:
+        try:
+            return njit(function, cache=True, nogil=True, parallel=parallel)
+        except RuntimeError:  # no folder can be written to
+            return njit(function, nogil=True, parallel=parallel)
+
+    return define
+
+
+@_entry(parallel=False)
 def run_thread(weights: tuple, fields: tuple, is_head: bool, first: int, second: int, thread: int) -> None:
     """The steps `first` to `second`, counted as layer × STAGES + stage; or the head at `first`, of `second` panels."""
     if is_head:
@@ -163,7 +178,7 @@ def run_thread(weights: tuple, fields: tuple, is_head: bool, first: int, second:
         _work(Weights(*weights), Job(*fields), first, second, thread)
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@_entry(parallel=True)
 def run_threads(weights: tuple, fields: tuple, is_head: bool, first: int, second: int, threads: int) -> None:
     for thread in prange(threads):
-        run_thread(weights, fields, is_head, first, second, thread + 0)
+        run_thread(weights, fields, is_head, first, second, thread + 0)  # a signed number, as when it runs alone

@@ -64,7 +64,7 @@ class Job(NamedTuple):
 class PageTable(NamedTuple):
     """One layer's `Pages`. Keys and values are float32 or, with `bits` of 8 or 4, codes."""
 
-    count: int
+    pages: int
     cells: int  # in each page
     step: int  # from one page's keys or values to the next one's
     keys: int

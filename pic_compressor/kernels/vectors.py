@@ -11,7 +11,8 @@ from llvmlite import binding, ir
 from numba import config, extending, types
 from numba.core import cgutils
 
-_features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+settings: Any = config  # whose names are made at run time
+_features = binding.get_host_cpu_features().flatten() if settings.CPU_FEATURES is None else settings.CPU_FEATURES
 LANES = 64 if "+avx512f" in _features else 16  # four such sums, and one more vector, fill the registers
 # The instruction that multiplies four bytes by four bytes in each lane, by the lanes of a register.
 DOT_LANES = 16 if "+avx512vnni" in _features else 8 if "+avxvnni" in _features else 0
