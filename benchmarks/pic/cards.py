@@ -26,8 +26,7 @@ LIMITS = {
     "kv": [
         "It was trained partly on short answers, so a memory can outscore its text on them. It is not lossless.",
         "Free replies hold the answer nearly as often as from the text, but often in other words.",
-        "Worked examples pass on their format. At 16x they keep only about a third of their help.",
-        "At 4x it loses up to a third of the identifiers and amounts that the text gives. At 16x most are wrong.",
+        "At 4x it loses up to three in ten of the exact strings that the text gives, and at 16x more.",
     ],
     "embeddings": [
         "It keeps the words that SQuAD tends to ask for, and little else. On XQuAD at 4x it only equals truncation.",
