@@ -24,7 +24,7 @@ def rows(precision: str, result: dict[str, Any]) -> list[list[str]]:
         cells = [f"{1 / own if figure in RATES else own:.3g}" for own in (ours, theirs)]
         chosen = result["chosen"][peer_figure]
         build = chosen["build"] + (", flash" if chosen["flash"] else "")
-        lines.append([title.format(**result), WEIGHTS[precision], build, *cells, f"{theirs / ours:.2f}"])
+        lines.append([title.format(**result), WEIGHTS[precision], build, *cells, f"{gain(result, figure):.2f}"])
     return lines
 
 
@@ -36,6 +36,24 @@ def section(decoder: str, results: dict[str, Any]) -> str:
     header = ["Figure", "Weights", "llama.cpp's best", "PIC, 4x", "llama.cpp", "Times as fast"]
     lines = [line for precision, result in results.items() for line in rows(precision, result)]
     return f"{prose(lead)}\n\n{table(header, lines, left=3)}"
+
+
+def headline() -> dict[str, str]:
+    results = harness.recorded("llama-cpp")["SmolLM2-135M-Instruct"]
+
+    def gains(figure: str) -> str:
+        return " and ".join(f"{gain(results[precision], figure):.1f}" for precision in WEIGHTS)
+
+    text = (
+        f"Beside llama.cpp's best build, in F16 and in Q8_0, at {results['F16']['tokens']:,} tokens: the first token "
+        f"comes {gains('scratch_in_context')} times as fast from the text and {gains('stored')} from a stored state, "
+        f"and decoding is {gains('decode')} times as fast. After a short prompt it is {gains('short')}."
+    )
+    return {"llama_cpp": prose(text)}
+
+
+def gain(result: dict[str, Any], figure: str) -> float:
+    return statistics.median(result["llama.cpp"][ROWS[figure][0]]) / statistics.median(result["pic"][figure])
 
 
 def tables() -> dict[str, str]:
