@@ -45,9 +45,10 @@ def headline() -> dict[str, str]:
         return " and ".join(f"{gain(results[precision], figure):.1f}" for precision in WEIGHTS)
 
     text = (
-        f"Beside llama.cpp's best build, in F16 and in Q8_0, at {results['F16']['tokens']:,} tokens: the first token "
-        f"comes {gains('scratch_in_context')} times as fast from the text and {gains('stored')} from a stored state, "
-        f"and decoding is {gains('decode')} times as fast. After a short prompt it is {gains('short')}."
+        f"Beside llama.cpp's best build, in F16 and in Q8_0, on 135M at {results['F16']['tokens']:,} tokens: the first "
+        f"token comes {gains('scratch_in_context')} times as fast from the text and {gains('stored')} from a stored "
+        f"state, and decoding is {gains('decode')} times as fast. After a short prompt, decoding is {gains('short')} "
+        "times as fast. [Speed](docs/speed.md) also has 1.7B, at a shorter length."
     )
     return {"llama_cpp": prose(text)}
 
