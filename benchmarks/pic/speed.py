@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 import pic_compressor
 from pic_compressor import PicCompressorModel
 from pic_compressor.files import read_text
-from pic_compressor.model.products import project
+from pic_compressor.model.products import convolve
 
 from . import contenders
 from .costs import OTHER_MODELS, Sizes
@@ -57,7 +57,7 @@ def product_rate(model: PicCompressorModel) -> float:
     side, config, rates = 2048 if model.device.type == "cpu" else 8192, model.decoder.config, []
     for inner, outer in ((side, side), (config.hidden_size, config.intermediate_size)):
         a, b = (torch.randn(rows, inner, device=model.device, dtype=model.dtype) for rows in (side, outer))
-        for product in (torch.nn.functional.linear, project) * 3:
+        for product in (torch.nn.functional.linear, convolve) * 3:
             rates.append(2 * side * inner * outer / seconds(partial(product, a, b)))
     return max(rates)
 

@@ -7,8 +7,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 # PyTorch gives matrix products to MKL, which uses AVX-512 only on Intel's processors, and convolutions to oneDNN,
-# which uses it on all. On AMD's, a 1 × 1 convolution is therefore twice as fast as the same product.
-CONVOLVES = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+# which uses it on all. From AMD's Zen 5 on, a 1 × 1 convolution is therefore twice as fast as the same product.
+# Zen 4 runs AVX-512 at half width, and there it is slower. Only AMD's have SSE4a, and of those Zen 5 brought AVX-VNNI.
+CONVOLVES = torch.backends.mkldnn.is_available() and all(
+    map(torch.cpu.get_capabilities().get, ("avx512_f", "sse4a", "avx_vnni"))
+)
 FEW_TOKENS = 8
 MANY_TOKENS = 256
 
@@ -19,17 +22,17 @@ def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if not (tokens and inputs.is_cpu and weight.dtype is torch.float32) or torch.is_autocast_enabled("cpu"):
         return F.linear(inputs, weight, bias)
     if CONVOLVES and tokens >= (MANY_TOKENS // 4 if needs_gradient else MANY_TOKENS):
-        outputs = _convolve(inputs, weight)
+        outputs = convolve(inputs, weight)
     elif needs_gradient or tokens > MANY_TOKENS:
         return F.linear(inputs, weight, bias)
     elif CONVOLVES and tokens >= FEW_TOKENS:  # oneDNN copies its filter first, so the smaller matrix plays that part
-        outputs = _convolve(weight, inputs).T.contiguous()
+        outputs = convolve(weight, inputs).T.contiguous()
     else:
         outputs = _split(inputs, weight)
     return outputs if bias is None else outputs + bias
 
 
-def _convolve(image: Tensor, filters: Tensor) -> Tensor:
+def convolve(image: Tensor, filters: Tensor) -> Tensor:
     """`image @ filters.T`. Dilation changes nothing, but keeps PyTorch from turning back to MKL on one thread."""
     channels_last = image[None, :, None].permute(0, 3, 1, 2)
     return F.conv2d(channels_last, filters[:, :, None, None], dilation=2)[0, :, :, 0].T
