@@ -68,8 +68,7 @@ def reply_losses(
 
 def perplexities(losses: dict[str, list[list[float]]]) -> dict[str, Any]:
     """With the chat's perplexity over the truncation's, whose interval is paired by reply."""
-    pairs = zip(losses["chat"], losses["truncated"], strict=True)
-    losses["chat over truncated"] = [[a - b for a, b in zip(*pair, strict=True)] for pair in pairs]
+    losses["chat over truncated"] = harness.differences(losses["chat"], losses["truncated"])
     means = summarize({name: {"loss": own} for name, own in losses.items()})
     result = {name: {key: round(math.exp(x), 3) for key, x in own["loss"].items()} for name, own in means.items()}
     return {"replies": len(losses["chat"]), "perplexity": result}

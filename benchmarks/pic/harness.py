@@ -96,6 +96,11 @@ def scored(passages: Sequence[Passage], answers: dict[str, list[list[str]]]) -> 
     return summarize({name: answer_scores(passages, given) for name, given in answers.items()})
 
 
+def differences(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> list[list[float]]:
+    """Score by score within each document, so that their interval is paired."""
+    return [[a - b for a, b in zip(*pair, strict=True)] for pair in zip(first, second, strict=True)]
+
+
 def grouped(keys: Sequence[Any]) -> dict[Any, list[int]]:
     groups = defaultdict(list)
     for index, key in enumerate(keys):

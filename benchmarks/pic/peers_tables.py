@@ -27,8 +27,7 @@ def scores(row: dict[str, Any]) -> list[list[float]]:
 
 def lead_over(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
     """The difference in F1, question by question, with its interval."""
-    paragraphs = zip(scores(ours), scores(theirs), strict=True)
-    differences = [[a - b for a, b in zip(*pair, strict=True)] for pair in paragraphs]
+    differences = harness.differences(scores(ours), scores(theirs))
     return summarize({"lead": {"f1": differences}})["lead"]["f1"]
 
 

@@ -36,7 +36,7 @@ def main() -> None:
     rows: dict[str, Any] = {}
     for name, (reader, memories) in ways.items():
         f1 = scores[name] = answer_scores(passages, reader.ask_many(asked, memories, focus=False))["f1"]
-        change = [[a - b for a, b in zip(*pair, strict=True)] for pair in zip(f1, scores[EXACT], strict=True)]
+        change = harness.differences(f1, scores[EXACT])
         size = sum(memory.nbytes for memory in memories) / sum(memory.num_tokens for memory in memories)
         rows[name] = summarize({name: {"f1": f1, "change": change}})[name] | {"bytes": round(size)}
     harness.save(options.json, {**harness.sizes(passages), "rows": rows})

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..model.pages import HIDDEN
 from .arithmetic import clear, copy, exp, find_turn, rotate
 from .products import LINE, ROWS, tile
 from .records import Job, PageTable, Weights
@@ -31,7 +32,6 @@ from .vectors import (
 )
 
 QUERIES = 192  # at a time, or a token's if it has more
-HIDDEN = -1e30
 CELLS_AHEAD = 16
 TABLE_FIELDS = len(PageTable._fields)
 
