@@ -19,10 +19,12 @@ from .tasks.summaries import summarize
 _FOLDER = Path(__file__).parent / "checkpoints"
 DEFAULT_CHECKPOINT = str(_FOLDER / "smollm2-135m-kv")
 EMBEDDINGS_CHECKPOINT = str(_FOLDER / "smollm2-135m-embeddings")
+IMAGE_CHECKPOINT = str(_FOLDER / "smolvlm-256m-kv")
 CHECKPOINTS = {  # the kv checkpoints, by their decoders
     "smollm2-135m": DEFAULT_CHECKPOINT,
     "smollm2-360m": str(_FOLDER / "smollm2-360m-kv"),
     "smollm2-1.7b": str(_FOLDER / "smollm2-1.7b-kv"),
+    "smolvlm-256m": IMAGE_CHECKPOINT,
 }
 
 Reader.compiler = compile_stack
@@ -35,6 +37,7 @@ __all__ = [
     "CHECKPOINTS",
     "DEFAULT_CHECKPOINT",
     "EMBEDDINGS_CHECKPOINT",
+    "IMAGE_CHECKPOINT",
     "Chat",
     "Memory",
     "MemoryStore",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pic_compressor import Memory, MemoryStore, PicCompressorModel
 from pic_compressor.model.focus import LONG_TOKENS, is_long
@@ -22,16 +23,20 @@ HIERARCHY_SHARE = 4  # a text too long for the window is compressed into this pa
 def run(options: AskOptions) -> None:
     if any(Path(name).is_dir() for name in options.files):
         return show_answer(ask_folder(options))
-    inputs, model = read_inputs(options.files), load_model(options)
-    tokens = [len(model.source_layout.ids(item)) if isinstance(item, str) else item.num_tokens for item in inputs]
+    given = read_inputs(options.files)
+    model = load_model(options, given)
+    inputs: list[Any] = model.source_layout.items(given)
+    tokens = [item.num_tokens if isinstance(item, Memory) else len(model.source_layout.ids(item)) for item in inputs]
     texts = {name: item for name, item in zip(options.files, inputs, strict=True) if isinstance(item, str)}
-    has_memories = any(isinstance(item, Memory) for item in inputs)
+    is_text = all(isinstance(item, str) for item in inputs)
     is_sized = (options.ratio, options.slots) != (None, None)
-    is_plain = not (has_memories or options.uncompressed or is_sized)
+    is_plain = is_text and not (options.uncompressed or is_sized)
     may_focus = options.method != "whole" and bool(model.config.focus_heads)
-    is_searchable = not has_memories and options.slots is None
+    is_searchable = is_text and options.slots is None
     if options.method == "retrieve" and not (is_searchable or may_focus):
-        raise ValueError("This checkpoint has no focus heads, so it searches text alone: no memories or --slots.")
+        raise ValueError(
+            "This checkpoint has no focus heads, so it searches text alone: no memories, images or --slots."
+        )
     is_long_text = is_plain and sum(tokens) > LONG_TOKENS
     if is_searchable and (options.method == "retrieve" or (options.method == "auto" and is_long_text)):
         answer = ask_store(searchable(model, texts, options), options, is_kept=False)

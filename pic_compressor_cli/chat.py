@@ -4,7 +4,8 @@ import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from pic_compressor import Chat, MemoryStore
+from pic_compressor import Chat, Memory, MemoryStore
+from pic_compressor.model.pixels import is_image
 from pic_compressor.model.saving import claim
 from pic_compressor.model.tensor_file import check_destination
 from pic_compressor.store.folders import is_store
@@ -57,14 +58,19 @@ def open_chat(options: ChatOptions) -> Chat:
         store = read_folder(options.document, model, None if is_store(options.document) else options.ratio)
         return Chat(model, options.system, store, options.budget, options.ratio)
     document = read_inputs([options.document])[0] if options.document else None
-    return Chat(load_model(options), options.system, document, options.budget, options.ratio)
+    return Chat(load_model(options, [document]), options.system, document, options.budget, options.ratio)
 
 
 def is_about(chat: Chat, name: str) -> bool:
     if isinstance(chat.document, MemoryStore):
         return chat.document.path == Path(name).resolve()
     (given,) = read_inputs([name])
-    return getattr(given, "spans", given) == getattr(chat.document, "spans", chat.document)
+    given, held = chat.model.compress(given, chat.ratio) if is_image(given) else given, chat.document
+    if not (isinstance(given, Memory) and isinstance(held, Memory)):
+        return given == held
+    first, second = (own.dequantize().slots.cpu().float() for own in (given, held))
+    # Images have no characters to compare, and another thread count may choose a few other cells.
+    return given.spans == held.spans and bool(first.norm().isclose(second.norm(), rtol=1e-4))
 
 
 def reply(chat: Chat, message: str, options: ChatOptions) -> None:

@@ -17,7 +17,8 @@ def asks_questions(options: TrainOptions) -> bool:
 
 
 def count_sources(options: TrainOptions) -> int:
-    return len(options.text_data) + len(options.chat_data) + asks_questions(options)
+    sources = len(options.text_data) + len(options.chat_data) + asks_questions(options)
+    return 0 if options.objective == "mixed" else sources
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Extras:
     def load(cls, options: TrainOptions) -> "Extras":
         if options.replies < 0 or not 0 <= options.extra_share < math.inf:
             raise ValueError("--replies and --extra_share must be finite and at least 0.")
+        if options.objective == "mixed" and (options.replies or options.chat_data):
+            raise ValueError("--objective mixed takes neither --replies nor --chat_data.")
         if options.replies and not (options.text_data or asks_questions(options)):
             raise ValueError("--replies needs something to reply to: give --text_data, or use --objective qa.")
         chats = [hold_out_conversations(load_conversations(source))[0] for source in options.chat_data]

@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from transformers import PreTrainedConfig
 import pic_compressor
 from pic_compressor import Memory, PicCompressorConfig, PicCompressorModel
 from pic_compressor.files import load_stream, noted_text, shown
+from pic_compressor.formats.images import is_image_file, load_image
+from pic_compressor.model.pixels import is_image
 from pic_compressor.model.saving import draft_folder
 
 from .makers import made_with
@@ -36,12 +39,14 @@ def load_checkpoint(name: str, **options: Any) -> PicCompressorModel:
     return (PicCompressorModel.from_decoder if is_decoder else PicCompressorModel.from_pretrained)(path, **options)
 
 
-def load_model(options: ModelOptions) -> PicCompressorModel:
+def load_model(options: ModelOptions, inputs: Sequence[Any] = ()) -> PicCompressorModel:
     try:
         device = torch.empty(0, device=options.device or torch.accelerator.current_accelerator(True) or "cpu").device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The device {options.device} cannot be used: {error}") from error
-    name = made_with(options) if options.model == "auto" else options.model
+    name = options.model
+    if name == "auto":
+        name = made_with(options, "smolvlm-256m" if any(map(is_image, inputs)) else "kv")
     return load_checkpoint(name, dtype=options.dtype, device_map=device, weight_bits=options.weight_bits)
 
 
@@ -50,38 +55,46 @@ def is_safetensors(header: bytes) -> bool:
     return header[4:HEADER_BYTES] == b'\0\0\0\0{"'
 
 
-def read_inputs(names: list[str]) -> list[str | Memory]:
-    """Texts and memories, told apart by their contents. Read before the model, so that a bad file fails quickly."""
+def read_inputs(names: list[str]) -> list[Any]:
+    """Texts, images and memories, told apart by their contents. Read first, so that a bad file fails quickly."""
     return [_read_standard_input() if name == "-" else _read_file(name) for name in names]
 
 
-def read_source(name: str, reason: str) -> str:
-    """A text, for a command that cannot work from its memory for that `reason`."""
-    (text,) = read_inputs([name])
-    if not isinstance(text, str):
+def read_source(name: str, reason: str) -> Any:
+    """A text or image, for a command that cannot work from its memory for that `reason`."""
+    (source,) = read_inputs([name])
+    if isinstance(source, Memory):
         raise ValueError(f"{name} is a saved memory. {reason}, so give that.")
-    return text
+    return source
 
 
 def compress_inputs(
-    model: PicCompressorModel, inputs: list[str | Memory], ratio: float | None, slots: int | None = None
+    model: PicCompressorModel, inputs: list[Any], ratio: float | None, slots: int | None = None
 ) -> list[Memory]:
     """A saved memory stays as it is, unless a size is given."""
     is_sized = (ratio, slots) != (None, None)
-    return [model.compress(item, ratio, slots) if is_sized or isinstance(item, str) else item for item in inputs]
+    return [
+        item if isinstance(item, Memory) and not is_sized else model.compress(item, ratio, slots) for item in inputs
+    ]
 
 
-def _read_file(name: str) -> str | Memory:
+def _read_stream(stream: Any, name: str, suffix: str = "") -> Any:
+    if is_image_file(stream.peek(), suffix):
+        return load_image(stream, name)
+    return noted_text(load_stream(stream, name, suffix), name)
+
+
+def _read_file(name: str) -> Any:
     with open(name, "rb") as file:
         if is_safetensors(file.peek()) or name.endswith(".memory"):
             return Memory.load(name)
-        return noted_text(load_stream(file, shown(name), Path(name).suffix.lower()), name)
+        return _read_stream(file, shown(name), Path(name).suffix.lower())
 
 
-def _read_standard_input() -> str | Memory:
+def _read_standard_input() -> Any:
     stream: Any = sys.stdin.buffer
     if not is_safetensors(stream.peek()):
-        return noted_text(load_stream(stream, "Standard input"), "Standard input")
+        return _read_stream(stream, "Standard input")
     with draft_folder(Path(tempfile.gettempdir()), uuid.uuid4().hex) as folder:
         path = Path(folder, "standard-input")
         path.write_bytes(stream.read())

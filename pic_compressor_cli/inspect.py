@@ -3,6 +3,7 @@
 from pic_compressor.model.saving import check_replaceable
 from pic_compressor.similarity import statistics
 from pic_compressor.tasks.inspection import PICTURE, describe, draw, inspect, is_inspection
+from pic_compressor.tasks.regions import draw_regions, find_regions
 
 from .inputs import load_model, read_source
 from .options import InspectOptions
@@ -19,7 +20,11 @@ def run(options: InspectOptions) -> None:
         raise ValueError(f"The picture's name must end in .png or .svg, and {options.output} does not.")
     check_replaceable(options.output, PICTURE, is_inspection)
     text = read_source(options.file, "Slots are compared with their text")
-    found = inspect(load_model(options), text, options.ratio)
+    model = load_model(options, [text])
+    if not isinstance(text, str):
+        draw_regions(find_regions(model, text, options.ratio), options.output)
+        return say(f"The regions that are kept are in {options.output}.")
+    found = inspect(model, text, options.ratio)
     for number, own in enumerate(found.slot_texts):
         show(f"{number:4} {own!r}")
     show(f"\nRebuilt from the memory{f', after {found.cue!r}' if found.cue else ''}:\n{found.rebuilt.strip()}\n")

@@ -13,7 +13,7 @@ from pic_compressor.store.database import FILE_NAME, read_settings
 from .options import ModelOptions
 
 
-def made_with(options: ModelOptions) -> str:
+def made_with(options: ModelOptions, default: str = "kv") -> str:
     """A name for `--model`. Where it is not the right one, opening the store or memory says so."""
     named = [getattr(options, field, None) for field in ("store", "document")]
     found = (_maker(Path(name)) for name in (*named, *getattr(options, "files", ())) if name)
@@ -23,7 +23,7 @@ def made_with(options: ModelOptions) -> str:
     for name, folder in pic_compressor.CHECKPOINTS.items():
         if json.loads(Path(folder, "config.json").read_bytes())["base_model"] == decoder:
             return name
-    return decoder if "/" in decoder else "kv"  # of a folder, only the last name was kept
+    return decoder if "/" in decoder else default  # of a folder, only the last name was kept
 
 
 def _maker(path: Path) -> tuple[str, str] | None:

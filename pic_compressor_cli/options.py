@@ -15,8 +15,8 @@ def option(help: str, default: Any = None, **settings: Any) -> Any:
 class ModelOptions:
     model: str = option(
         "the folder or Hub id of a checkpoint, or of any decoder, which is then calibrated once; smollm2-135m (or kv), "
-        "smollm2-360m, smollm2-1.7b and embeddings name the shipped ones; auto takes what the given store or memory "
-        "was made with, or else kv",
+        "smollm2-360m, smollm2-1.7b, smolvlm-256m and embeddings name the shipped ones; auto takes what the given "
+        "store or memory was made with, or else smolvlm-256m for images and kv for text",
         "auto",
     )
     dtype: str | None = option("of the frozen model (default: float32 on a CPU, else its own)", choices=DTYPES)
@@ -44,7 +44,7 @@ class CompressOptions(ModelOptions):
     Several inputs are joined in order.
     """
 
-    files: list[str] = option("documents or saved memories; - is standard input", MISSING)
+    files: list[str] = option("documents, images or saved memories; - is standard input", MISSING)
     output: str | None = option("the file to write (default: the input's name plus .memory)", short=["-o"])
     slots: int | None = option("a number of slots for each text, in place of a ratio")
     bits: int | None = option("quantise the memory's numbers (default: as the decoder's)", choices=(8, 4))
@@ -57,7 +57,9 @@ class AskOptions(ModelOptions):
     Only the answer goes to standard output; its sources, if it was searched for, go to standard error.
     """
 
-    files: list[str] = option("documents or saved memories, or one folder or store; - is standard input", MISSING)
+    files: list[str] = option(
+        "documents, images or saved memories, or one folder or store; - is standard input", MISSING
+    )
     question: str = option("what to ask", MISSING)
     slots: int | None = option("a number of slots for each text, in place of a ratio")
     max_new_tokens: int = option("the longest answer", 32)
@@ -96,7 +98,7 @@ class ChatOptions(ModelOptions):
     An empty input (Ctrl-D) ends it. Ctrl-C drops the reply that is being written. Sources go to standard error.
     """
 
-    document: str | None = option("a file, saved memory, folder or store", MISSING, nargs="?")
+    document: str | None = option("a document, image, saved memory, folder or store", MISSING, nargs="?")
     history: str | None = option("a file from which the chat resumes, and to which it is saved after each reply")
     system: str | None = option("the system prompt")
     budget: int | None = option("the most positions that the decoder reads (default: 2048)")
@@ -149,9 +151,12 @@ class ServeOptions(ModelOptions):
 
 @dataclass(kw_only=True)
 class InspectOptions(ModelOptions):
-    """Draw a text's mask and its slots' similarities, and print each slot's text and what the decoder rebuilds."""
+    """Draw a text's mask and its slots' similarities, and print each slot's text and what the decoder rebuilds.
 
-    file: str = option("a text of up to 2,048 tokens; - is standard input", MISSING)
+    Of an image, it draws the regions that the memory keeps.
+    """
+
+    file: str = option("an image, or a text of up to 2,048 tokens; - is standard input", MISSING)
     output: str = option("the picture to write", "inspection.png", short=["-o"])
 
 
@@ -186,9 +191,13 @@ class TrainOptions(DataOptions):
     resume: bool = option("go on from the last whole checkpoint in the output folder", False)
     objective: str = option(
         "distill: match the decoder reading the text; quiz: the same, on questions made by rule; pretrain: rebuild and "
-        "continue it; qa: answer questions; prompt: train only the task prompt, on questions about plain text",
+        "continue it; qa: answer questions; mixed: all four, in --shares, made afresh for as long as it runs; prompt: "
+        "train only the task prompt, on questions about plain text",
         "distill",
-        choices=("distill", "quiz", "pretrain", "qa", "prompt"),
+        choices=("distill", "quiz", "pretrain", "qa", "mixed", "prompt"),
+    )
+    shares: tuple[float, ...] = option(
+        "mixed: of qa, quiz, distill and pretrain, the last three on --text_data", (1, 1, 1, 1)
     )
     base: str | None = option("the frozen model (default: HuggingFaceTB/SmolLM2-135M-Instruct)")
     base_revision: str | None = option("its commit, branch or tag")
@@ -203,8 +212,8 @@ class TrainOptions(DataOptions):
     carrier: str | None = option("what a slot is (default: kv)", choices=("kv", "embeddings"))
     mask: str | None = option("PIC's mask or PCC's (default: block)", choices=("block", "global"))
     form: str | None = option(
-        "how slots are made (default: selected for kv, else corrected); plain is the paper's",
-        choices=("selected", "corrected", "plain"),
+        "how slots are made (default: selected for kv, else states, or corrected with --decoder); plain is the paper's",
+        choices=("selected", "states", "corrected", "plain"),
     )
     blocks: str | None = option("how segments are cut (default: salient)", choices=("equal", "dense", "salient"))
     salience: str | None = option(

@@ -9,6 +9,8 @@ from .terminal import show
 
 def run(options: SummarizeOptions) -> None:
     text = read_source(options.file, "Sections are cut from the text")
+    if not isinstance(text, str):
+        raise ValueError(f"{options.file} is an image, and has no sections. Use ask, with an --instruction.")
     read = "text" if options.uncompressed else "memory"
     summary = summarize(load_model(options), text, options.max_new_tokens, options.section_tokens, read, options.ratio)
     for section in summary.sections if options.sections else ():

@@ -82,7 +82,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     args = training_arguments(options, trainer_flags)
     checkpoint = resume_point(options, args)
     mix = training.Mix(options.ratios, options.group_sizes, args.seed, options.planted)
-    is_qa = options.objective in ("qa", "prompt")
+    is_qa = options.objective in ("qa", "mixed", "prompt")
     if options.salience == "learned" and not (is_qa or options.init_from):
         raise ValueError("Salience is learned from questions: --salience learned needs --objective qa.")
     data: Any = sources.passages(options, "train") if is_qa else sources.texts(options, "train")
@@ -96,6 +96,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     origin |= {"data": digest(data), "text_data": digest(extras.texts), "chat_data": digest(extras.chats)}
     origin["rarity_data"] = digest(wider_text)
     origin |= {name: value for name in ("planted", *FREE_FIELDS) if (value := getattr(options, name))}
+    origin |= {"shares": options.shares} if options.objective == "mixed" else {}
     if checkpoint and Path(checkpoint, SETTINGS_NAME).exists():  # as the trainer will, but before any slow step
         check_settings(Path(checkpoint), run_settings(args, origin))
     facts = {**description(options), "origin": origin}
@@ -126,15 +127,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         training.train_prompt(model, data, args, options.prompt_steps, facts, options.answer_lead)
     if options.objective == "prompt":
         return save(model, options, args, texts)
-    make, wanted = EXAMPLES[options.objective], examples_needed(args)
-    if options.objective == "quiz" and wanted:  # questions for a whole corpus would take longer than a short run
-        examples = training.sample_examples(make, model, data, mix, wanted)
-    else:
-        examples = make(model, data, mix)
-    if not examples:
-        raise ValueError(f"{options.data} holds no text long enough to train on.")
-    examples = extras.mix_into(examples, model, data, mix, wanted)
-
+    examples = make_examples(model, data, extras, mix, examples_needed(args))
     trainer = training.PicTrainer(model, args, facts, train_dataset=examples)
     announce(model, trainer, len(examples))
     trainer.train(resume_from_checkpoint=checkpoint)
@@ -155,6 +148,21 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     if args.push_to_hub:
         trainer.push_to_hub()
     say(args, f"The checkpoint and its card are in {args.output_dir}.")
+
+
+def make_examples(model: PicCompressorModel, data: Any, extras: Extras, mix: training.Mix, wanted: int | None) -> Any:
+    options = extras.options
+    if options.objective == "mixed":
+        texts = [text for source in extras.texts for text in source]
+        return training.ExampleStream(model, data, texts, mix, options.shares, wanted or len(data))
+    make = EXAMPLES[options.objective]
+    if options.objective == "quiz" and wanted:  # questions for a whole corpus would take longer than a short run
+        examples = training.sample_examples(make, model, data, mix, wanted)
+    else:
+        examples = make(model, data, mix)
+    if not examples:
+        raise ValueError(f"{options.data} holds no text long enough to train on.")
+    return extras.mix_into(examples, model, data, mix, wanted)
 
 
 def save(model: PicCompressorModel, options: TrainOptions, args: TrainingArguments, texts: list[str]) -> None:
@@ -244,6 +252,7 @@ def description(options: TrainOptions) -> dict[str, Any]:
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
+        **({"shares": options.shares} if options.objective == "mixed" else {}),
         **({"planted": options.planted} if options.planted else {}),
         **({"distilled_per_example": round(extra_share, 3), **extras} if extra_share else {}),
     }

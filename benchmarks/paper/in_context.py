@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from pic_compressor import PicCompressorModel
 from pic_compressor.data import Question, load_passages
 from pic_compressor.evaluation.report import Scores, summarize
-from pic_compressor.model.branches import Tree
+from pic_compressor.model.branches import Tree, open_trees
 from pic_compressor.model.cache import Part
 from pic_compressor.model.losses import token_losses
 from pic_compressor.model.segments import count_slots
@@ -68,7 +68,8 @@ def measure(
         for name in (*reads, "no_context"):
             context = [[layout.sink, *parts[name]]]
             replies = map(layout.text, model.continue_trees(context, [Tree([], prompts)], MAX_NEW_TOKENS))
-            read = zip(group, replies, solutions, model.read_trees(context, [whole]), strict=True)
+            last = model.reader.read(*open_trees(model.reader, model.embed, context, [whole]))
+            read = zip(group, replies, solutions, last.split(list(map(len, whole.branches))), strict=True)
             for problem, reply, solution, states in read:
                 losses = token_losses(model.reader, states[-len(solution) :], model.reader.tensor(solution))
                 scores[name]["loss"].append(losses.tolist())

@@ -10,6 +10,7 @@ from itertools import pairwise
 from ..model.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..model.segments import PARAGRAPH_END, SENTENCE_END, count_slots, text_edges
+from ..model.vision import Picture
 
 LONG_TOKENS = 128  # shorter content stays text
 TAIL_TOKENS = 128  # the most that stays text at the end of a prompt
@@ -19,20 +20,21 @@ MIN_PASSAGE_CHARACTERS = 32  # a shorter passage could turn up in a prompt by ch
 BREAKS = (PARAGRAPH_END, re.compile(r"\n"), SENTENCE_END, re.compile(r"(?= )"))
 DEFAULT_BYTES = 10**9
 
-Key = tuple[str, int | None]  # a text, and its number of slots; None for a store's passage
+Key = tuple[str, int | None]  # a text, and its number of slots: negated for a picture, None for a store's passage
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Text that will be read as a memory, and has that memory's length."""
+    """Text that will be read as a memory, and has that memory's length. Of a `picture`, the text is its digest."""
 
     text: str
     num_tokens: int
     slots: int
+    picture: Picture | None = None
 
     @property
     def key(self) -> Key:
-        return self.text, self.slots
+        return self.text, -self.slots if self.picture else self.slots
 
     def __len__(self) -> int:
         return self.slots

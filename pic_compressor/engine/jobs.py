@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..model.branches import embed_part
 from ..model.cache import MemoryCache, Text
 from ..model.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
@@ -46,7 +47,8 @@ class Job:
                 self.cached_tokens += part.num_tokens
                 yield memory, False
             elif isinstance(part, Piece):
-                memory = model.compress(part.text, slots=part.slots)
+                yield from (([], True) for _ in (part.picture.look() if part.picture else ()))
+                memory = model.compress(part.picture or part.text, slots=part.slots)
                 self.cache.put(part.key, memory)
                 yield memory, True
 
@@ -70,7 +72,7 @@ class Job:
 def _lay_out(model: PicCompressorModel, parts: list[list[int] | Memory]) -> tuple[Text, Insertions]:
     """What goes through the layers, and so can be sliced; and the kv memories that stand amid it."""
     if model.config.carrier == "embeddings":
-        embedded = [part.embeddings if isinstance(part, Memory) else model.embed(part) for part in parts]
+        embedded = [embed_part(model.embed, part) for part in parts]
         return torch.cat([own.to(model.dtype) for own in embedded]), []
     ids: list[int] = []
     insertions = []

@@ -10,7 +10,8 @@ from jinja2 import TemplateError
 
 from ..model.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
-from ..model.segments import Tokens, check_ratio
+from ..model.segments import Tokens, check_ratio, count_slots
+from ..model.vision import Picture
 from ..model.window import check_sizes
 from .contents import ContentCache, Piece, split
 
@@ -50,7 +51,7 @@ class Prompter:
         self.opening = [bos] if model.tokenizer("a")["input_ids"][0] == bos else []
 
     def chat(self, messages: Sequence[Mapping[str, Any]], cache: ContentCache, ratio: float | None = None) -> Prompt:
-        """A message's content is a text, or a list of texts and memories. Tool calls are as in transformers."""
+        """A message's content is a text, or a list of texts, pictures and memories. Tool calls are transformers'."""
         pieces: list[Piece] = []
 
         def marked(item: Item) -> str | Memory | Tokens:
@@ -64,7 +65,7 @@ class Prompter:
             items = self._items(message["content"], cache, ratio, number == len(messages), message["role"] == "system")
             laid_out.append({**message, "content": list(map(marked, items))})
         try:
-            parts = self.layout.chat(laid_out, add_generation_prompt=True)
+            parts: list[Any] = self.layout.chat(laid_out, add_generation_prompt=True)
         except TemplateError as error:
             raise ValueError(f"The chat template refuses these messages: {error}") from error
         return Prompt([pieces[-p[0] - 1] if isinstance(p, list) and p[0] < 0 else p for p in parts if len(p)])
@@ -80,18 +81,22 @@ class Prompter:
         return Prompt([opening, *(self.layout.ids(item) if isinstance(item, str) else item for item in items)])
 
     def _items(
-        self, content: list[str | Memory], cache: ContentCache, ratio: float | None, is_last: bool, is_system: bool
+        self, content: list[Any], cache: ContentCache, ratio: float | None, is_last: bool, is_system: bool
     ) -> list[Item]:
-        parts: list[str | Memory] = []
+        parts: list[str | Picture | Memory] = []
         for number, part in enumerate(content, 1):
             parts += cache.with_passages(part) if isinstance(part, str) and ratio is None else [part]
-            if number < len(content) and not (isinstance(part, str) and part[-1:].isspace()):
+            is_parted = isinstance(part, Picture) or (isinstance(part, str) and part[-1:].isspace())
+            if number < len(content) and not is_parted:
                 parts.append("\n")
         ratio = 1 if is_system else check_ratio(self.model.config.ratio if ratio is None else ratio)
         last = max((at for at, part in enumerate(parts) if not isinstance(part, str) or part.strip()), default=0)
         items: list[Item] = []
         for at, part in enumerate(parts):
-            items += split(self.model, part, ratio, is_last and at == last) if isinstance(part, str) else [part]
+            if isinstance(part, Picture):
+                items.append(Piece(part.digest, len(part.ids), count_slots(len(part.ids), ratio, None), part))
+            else:
+                items += split(self.model, part, ratio, is_last and at == last) if isinstance(part, str) else [part]
         return [item for item in items if len(item)]
 
     def _readable(self, message: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.branches import embed_part
 from ..model.memory import Memory
 from ..model.modeling_pic import Context, PicCompressorModel
 
@@ -31,6 +32,6 @@ def prompt_embeds(
     memories = [part for part in parts if isinstance(part, Memory)]
     if any(memory.carrier != "embeddings" for memory in memories):
         raise ValueError("A kv memory is no input embedding. Compress the text with an embeddings checkpoint.")
-    model.reader.check([[*memories]], [sum(len(part) for part in parts if isinstance(part, list)) + 1])
-    pieces = [part.embeddings if isinstance(part, Memory) else model.embed(part) for part in parts if len(part)]
+    model.reader.check([[*memories]], [sum(len(part) for part in parts if not isinstance(part, Memory)) + 1])
+    pieces = [embed_part(model.embed, part) for part in parts if len(part)]
     return torch.cat([piece.to("cpu", model.dtype) for piece in pieces])

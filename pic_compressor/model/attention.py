@@ -11,6 +11,7 @@ from .flash import read_pages
 from .pages import HIDDEN, Pages
 
 STEP_TOKENS = 96
+WIDENED_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def _logits(queries: Tensor, keys: Tensor) -> Tensor:
 
 def _fused(queries: Tensor, scale: float, own: Reading) -> Tensor:
     """Where a head has one page there is nothing to join, and PyTorch's kernel serves. It scores in float32 too."""
+    # In 16 bits, a CPU's kernel is compiled anew for each shape, and is then no quicker.
+    queries = queries.float() if queries.is_cpu and own.readers.shape[-1] >= WIDENED_TOKENS else queries
     rows, keys, values = _gather(queries, own), own.pages.keys.to(queries), own.pages.values.to(queries)
     bias = own.bias.clamp(min=torch.finfo(rows.dtype).min).to(rows.dtype) if rows.dtype != own.bias.dtype else own.bias
     group, width = queries.shape[1], own.readers.shape[-1]

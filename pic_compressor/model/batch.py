@@ -1,6 +1,8 @@
 """A batch of segments as tensors, with the reductions over its blocks."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -33,13 +35,23 @@ class SegmentBatch:
         self.offsets = packed([np.arange(len(s.ids)) for s in segments])
         self.ranks = packed([np.arange(s.slots) for s in segments])
         starts, ends = packed([s.edges[:-1] for s in segments]), packed([s.edges[1:] for s in segments])
-        self.centres = (starts + ends - 1) / 2
         self.segment_lengths = packed([np.full(s.slots, len(s.ids)) for s in segments])
         self.segment_of_token = packed([np.full(len(s.ids), number) for number, s in enumerate(segments)])
-        self.slot_of_token = torch.repeat_interleave(ends - starts, output_size=len(self.ids))
+        blocks = [np.repeat(np.arange(s.slots), np.diff(s.edges)) if s.blocks is None else s.blocks for s in segments]
+        firsts = accumulate(self.slots.lengths, initial=0)
+        self.slot_of_token = packed([own + first for own, first in zip(blocks, firsts, strict=False)])
+        self.centres = self.block_sum(self.offsets) / (ends - starts)
+        pictures = [s.embeddings for s in segments if s.embeddings is not None]
+        self.picture = torch.cat(pictures).to(device) if pictures else None  # no batch mixes pictures with text
         own_block = self.tokens.pad(self.ranks[self.slot_of_token], -1)
         # (segments, slots, tokens)
         self.in_block = own_block[:, None, :] == torch.arange(self.slots.shape[1], device=device)[:, None]
+
+    @cached_property
+    def anchors(self) -> Tensor:
+        """Each block's most salient token. Of several that tie, the last."""
+        is_best = self.salience == self.block_max(self.salience)[self.slot_of_token]
+        return self.block_max(torch.arange(len(is_best), device=is_best.device) * is_best)
 
     def block_max(self, scores: Tensor) -> Tensor:
         """The maximum of `scores` (tokens, ...) over each block."""

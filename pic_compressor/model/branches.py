@@ -3,9 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .cache import MemoryCache, Part
+from .memory import Memory
+from .packing import Packing
+from .passes import Observer, Pass
 from .reader import Reader
 
 # In a batch's `branch_ids`. Branches count from 1.
@@ -38,6 +42,46 @@ def open_trees(
     else:
         cache = reader.prefill(trunks).fork([row for row, tree in enumerate(trees) for _ in tree.branches])
     return cache, list(embedded[len(trees) :])
+
+
+def embed_part(embed: Callable[[list[int]], Tensor], part: Part) -> Tensor:
+    return embed(part) if isinstance(part, list) else part.embeddings if isinstance(part, Memory) else part
+
+
+def read_trees(
+    reader: Reader,
+    embed: Callable[[list[int]], Tensor],
+    contexts: Sequence[Sequence[Part]],
+    trees: Sequence[Tree],
+    wanted: Tensor,
+    observe: Observer | None = None,
+) -> Tensor:
+    """The last states of the branches' tokens, end to end, at the indices `wanted`.
+
+    With gradients and without kv memories, a tree is one row under a mask, and `observe` sees all of it but the sink.
+    """
+    reader.check(contexts, [tree.height for tree in trees])
+    has_cells = any(isinstance(part, Memory) and part.carrier == "kv" for parts in contexts for part in parts)
+    if has_cells or not torch.is_grad_enabled():
+        return reader.read(*open_trees(reader, embed, contexts, trees))[wanted]
+    pieces: list[Tensor] = []
+    positions: list[int] = []
+    numbers: list[int] = []
+    lengths = []
+    for (sink, *parts), tree in zip(contexts, trees, strict=True):
+        parts += [tree.stem, [token for branch in tree.branches for token in branch]]
+        own = [embed_part(embed, part) for part in parts]
+        pieces += own
+        lengths.append(sum(map(len, own)))
+        end = len(sink) + lengths[-1] - len(own[-1])
+        positions += [*range(len(sink), end), *(end + at for branch in tree.branches for at in range(len(branch)))]
+        numbers += [STEM] * (end - len(sink)) + [n for n, branch in enumerate(tree.branches, 1) for _ in branch]
+    cache, branches = reader.prefill([[reader.layout.sink]] * len(trees), refresh=False), reader.tensor(numbers)
+    run = Pass(cache, Packing(lengths, branches.device), reader.tensor(positions), branches=branches)
+    wanted = reader.tensor([at for at, number in enumerate(numbers) if number != STEM])[wanted]
+    return reader.stack.norm(
+        reader.run(run, torch.cat([own.to(reader.model.dtype) for own in pieces]), wanted, observe)
+    )
 
 
 def unpack_trees(input_ids: Tensor, branch_ids: Tensor, labels: Tensor) -> tuple[list[Tree], Tensor]:

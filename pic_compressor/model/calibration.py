@@ -12,51 +12,70 @@ from huggingface_hub import cached_assets_path
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .branches import Tree
 from .card import record_stage, round_weights
+from .drawings import draw
 from .focus_heads import find_focus_heads
 from .oracle import Oracle
+from .pixels import is_image
 from .samples import OPENINGS, Progress, write_samples
 from .segments import segment_edges
 from .tensor_file import read_tensors, write_tensors
+from .vision import Picture
 
-CALIBRATION_VERSION = 1  # raise it when the method changes, so that no stale result is reused
+CALIBRATION_VERSION = 2  # raise it when the method changes, so that no stale result is reused
 CALIBRATED_SETTINGS: dict[str, Any] = {
     "context_slots": 128,
     "answer_opening": 'The answer is "',
     "system_prompt": "You answer questions from the text that you are given.",
 }
+VISION_SETTINGS: dict[str, Any] = {"answer_opening": "", "ratio": 8}  # these models are trained to answer briefly
+PICTURE_REQUESTS = ("Read out all the text in this image.", "Describe this image in detail.")
+DRAWINGS, MAX_PICTURES, REPLY_TOKENS = 6, 16, 112
 SAMPLES, SAMPLE_TOKENS = len(OPENINGS), 256
 MIN_TOKENS = 16
 WRITING_COST, FOCUS_COST = 0.6, 0.1  # of writing the samples and of finding the heads, beside judging the samples
 RIDGES = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)  # for each token
 
 
-def calibrate(model: Any, data: str | Sequence[str] | None = None) -> None:
-    """Fit an untrained model's scores on about 8,000 tokens of `data`, or of text that its decoder writes."""
+def calibrate(model: Any, data: Any = None) -> None:
+    """Fit an untrained model's scores on about 8,000 tokens of `data`, or of text that its decoder writes.
+
+    A vision-language model also takes the images among `data`, or else drawn ones.
+    """
     if model.config.form != "selected":
         raise ValueError("Calibration chooses among keys and values: it needs carrier='kv' and form='selected'.")
-    samples = None if data is None else _cut_samples(model, [data] if isinstance(data, str) else data)
-    file = _cache_file(model, samples)
+    given = [] if data is None else [data] if isinstance(data, str) or is_image(data) else list(data)
+    images = [item for item in given if is_image(item) or isinstance(item, Picture)]
+    texts = [item for item in given if not (is_image(item) or isinstance(item, Picture))]
+    samples = None if data is None or (images and not texts) else _cut_samples(model, texts)
+    if model.layout.vision and not images:
+        images = [drawing.image for drawing in draw(DRAWINGS)]
+    pictures = list(map(model.layout.tokenize, images[:: len(images) // (MAX_PICTURES + 1) + 1]))
+    file = _cache_file(model, samples, pictures)
     try:
         fitted, facts = read_tensors(file, "calibration", CALIBRATION_VERSION)
         _apply(model, fitted)
         model.config.focus_heads = json.loads(facts["focus_heads"])
     except (OSError, ValueError):
         fitted, facts = _fit(model, samples)
+        fitted |= _fit_pictures(model, pictures)
         with suppress(OSError, ValueError):  # without a cache the next call is only slower
             file.unlink(missing_ok=True)
             write_tensors(file, "calibration", CALIBRATION_VERSION, (fitted, facts))
-    source = "text that the decoder wrote" if data is None else None
-    record_stage(model, {"objective": "calibration", "data": source, "tokens": int(facts["tokens"])})
+    source = "text that the decoder wrote" if samples is None else None
+    sizes = {"tokens": int(facts["tokens"]), **({"pictures": len(pictures)} if pictures else {})}
+    record_stage(model, {"objective": "calibration", "data": source, **sizes})
 
 
 def _apply(model: Any, fitted: dict[str, Tensor]) -> None:
-    model.compressor.selector.load_state_dict(fitted, strict=False)
+    model.compressor.load_state_dict(fitted, strict=False)
     round_weights(model)
 
 
-def _cache_file(model: Any, samples: list[list[int]] | None) -> Path:
-    key = json.dumps([CALIBRATION_VERSION, model.fingerprint, model.layout.sink, model.layout.turn_end, samples])
+def _cache_file(model: Any, samples: list[list[int]] | None, pictures: list[Picture]) -> Path:
+    data = [samples, [picture.digest for picture in pictures]]
+    key = json.dumps([CALIBRATION_VERSION, model.fingerprint, model.layout.sink, model.layout.turn_end, data])
     return cached_assets_path("brillm-pic", subfolder="calibrations") / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
@@ -81,7 +100,7 @@ def _cut_samples(model: Any, texts: Sequence[str]) -> list[list[int]]:
 
 def _check_text(text: Any) -> str:
     if not isinstance(text, str):
-        raise TypeError(f"data takes a text or a list of texts, not of {type(text).__name__}.")
+        raise TypeError(f"data takes texts and images, not {type(text).__name__}.")
     return text
 
 
@@ -96,13 +115,31 @@ def _fit(model: Any, samples: list[list[int]] | None) -> tuple[dict[str, Tensor]
         for ids in samples:
             regression.add(*oracle(ids[:length]))
             bar.update(len(ids))
-        weights, means = regression.solve()
-        unused = torch.zeros_like(model.compressor.selector.shared_score)
-        fitted = {"token_score": weights.half(), "head_score": (means - means.mean()).half(), "shared_score": unused}
-        _apply(model, fitted)
+        fitted = _apply_regression(model, "selector", regression)
         find_focus_heads(model, list(map(model.layout.text, samples)))
         bar.update(total - bar.n)
     return fitted, {"tokens": str(regression.tokens), "focus_heads": json.dumps(model.config.focus_heads)}
+
+
+def _fit_pictures(model: Any, pictures: list[Picture]) -> dict[str, Tensor]:
+    """A picture cannot be repeated, so its cells are judged by the decoder's own description and transcript of it."""
+    if not pictures:
+        return {}
+    oracle, regression, layout = Oracle(model.reader), Regression(), model.layout
+    requests = [layout.ids(request) + layout.turn_end for request in PICTURE_REQUESTS]
+    for picture in tqdm(pictures, desc="Calibrating on pictures, once"):
+        replies = model.continue_trees([layout.context(picture)], [Tree([], requests)], REPLY_TOKENS)
+        following = [token for request, reply in zip(requests, replies, strict=True) for token in request + reply]
+        regression.add(*oracle.judge(picture.embeddings, following))
+    return _apply_regression(model, "picture_selector", regression)
+
+
+def _apply_regression(model: Any, selector: str, regression: "Regression") -> dict[str, Tensor]:
+    weights, means = regression.solve()
+    unused = torch.zeros_like(model.compressor.selector.shared_score)
+    own = {"token_score": weights.half(), "head_score": (means - means.mean()).half(), "shared_score": unused}
+    _apply(model, fitted := {f"{selector}.{name}": tensor for name, tensor in own.items()})
+    return fitted
 
 
 class Regression:

@@ -12,7 +12,7 @@ CHECKPOINT_VERSION = 4
 CHOICES = {
     "carrier": ("kv", "embeddings"),
     "mask": ("block", "global"),
-    "form": ("selected", "corrected", "plain"),
+    "form": ("selected", "states", "corrected", "plain"),
     "blocks": ("equal", "dense", "salient"),
     "salience": ("counted", "learned"),
 }
@@ -29,7 +29,8 @@ class PicCompressorConfig(PreTrainedConfig):
         carrier: `kv` (a key and a value in every layer) or `embeddings` (one input embedding).
         mask: `block` (PIC: a memory token sees its own block) or `global` (PCC: it sees its whole segment).
         form: `selected` slots keep the keys and values that matter, unevenly among heads (the default for `kv`);
-            `corrected` slots pool their block (the default for `embeddings`); `plain` is the paper's form.
+            `states` slots stand for one token's inner states (the default for `embeddings`); `corrected` slots pool
+            their block (the default with a `decoder_model`); `plain` is the paper's form.
         blocks: how a segment is cut into blocks; `salient` by default, `equal` in the plain form.
         salience: what a token is worth; `counted` from its rarity, or `learned` from where answers lie.
         ratio: tokens to a slot, where `compress` is given no other.
@@ -75,7 +76,7 @@ class PicCompressorConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         if not self.form:
-            self.form = "selected" if self.carrier == "kv" else "corrected"
+            self.form = "selected" if self.carrier == "kv" else "corrected" if self.decoder_model else "states"
         if not self.blocks:
             self.blocks = "equal" if self.form == "plain" else "salient"
         self.lora_targets = list(self.lora_targets)
@@ -117,5 +118,9 @@ class PicCompressorConfig(PreTrainedConfig):
             raise ValueError("Corrected kv slots need memory tokens in every layer: leave compressor_layers out.")
         if self.carrier == "embeddings" and self.form == "selected":
             raise ValueError("form='selected' chooses among keys and values, and needs carrier='kv'.")
+        if self.form == "states" and (self.carrier == "kv" or self.decoder_model):
+            raise ValueError(
+                "form='states' writes the base's own states: it needs carrier='embeddings', and no decoder_model."
+            )
         if self.context_slots < 0 or (self.context_slots and self.form != "selected"):
             raise ValueError(f"context_slots must be 0, or more in the selected form, not {self.context_slots}.")

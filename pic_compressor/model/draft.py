@@ -13,6 +13,13 @@ from .memory import Memory, Routes, WindowedMemory, last_tokens
 from .segments import Segment, Tokens, block_spans
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TaughtMemory(Memory):
+    """In training: `lesson`, (2, layers, slots, hidden), is what states the slots should become, and their spreads."""
+
+    lesson: Tensor
+
+
 @dataclass(frozen=True)
 class Written:
     """What a writer makes of some segments, end to end. Each field is laid out as in a memory."""
@@ -21,6 +28,7 @@ class Written:
     routes: Routes | None = None
     recent: Tensor | None = None  # of all their tokens
     salience: Tensor | None = None
+    lesson: Tensor | None = None
 
     def by_segment(self, batch: SegmentBatch, width: Callable[[Segment], int]) -> list["Written"]:
         widths, nothing = list(map(width, batch.segments)), [None] * len(batch.segments)
@@ -29,6 +37,7 @@ class Written:
             nothing if self.routes is None else self.routes.split(widths),
             nothing if self.recent is None else self.recent.split(batch.tokens.lengths, dim=-2),
             [torch.from_numpy(np.maximum.reduceat(own.salience, own.edges[:-1])) for own in batch.segments],
+            nothing if self.lesson is None else self.lesson.split(widths, dim=-2),
         )
         return [Written(*piece) for piece in zip(*pieces, strict=True)]
 
@@ -52,6 +61,7 @@ class Draft:
         self.edges = [0]  # in `slots`, of the segments written so far
         self.routes: list[Any] = []
         self.salience: list[Any] = []
+        self.lessons: list[Tensor] = []
 
     def add(self, piece: Written) -> None:
         """The next segment."""
@@ -63,6 +73,8 @@ class Draft:
         self.slots[..., self.edges[-2] : self.edges[-1], :] = piece.slots
         self.routes.append(piece.routes)
         self.salience.append(piece.salience)
+        if piece.lesson is not None:
+            self.lessons.append(piece.lesson)
         if piece.recent is not None:
             self.recent = [last_tokens([*self.recent, piece.recent.to(self.dtype)], self.window)]
 
@@ -88,6 +100,8 @@ class Draft:
 
     def _memory(self, slots: Tensor, salience: Tensor, spans: Any, tokens: int, routes: Routes | None) -> Memory:
         fields = slots, salience, spans, tokens, *self.identity, routes
+        if self.lessons:
+            return TaughtMemory(*fields, lesson=torch.cat(self.lessons, dim=-2))
         if not self.recent:
             return Memory(*fields)
         return WindowedMemory(*fields, recent=self.recent[0][..., -tokens:, :], window=self.window)

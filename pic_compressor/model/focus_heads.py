@@ -26,7 +26,8 @@ def find_focus_heads(model: Any, texts: Sequence[str], seed: int = 0) -> list[li
 
     A question is some words from one place of a document, out of order. The heads whose attention over the document's
     memory gathers most at that place are kept, each as [layer, head], the best first. A kv memory for sliding layers
-    holds their cells only of its text's end, so it cannot be read in parts, and gets no heads.
+    holds their cells only of its text's end, so it cannot be read in parts, and gets no heads. Nor does a
+    vision-language model, as a run of an image's slots is no part of it that could stand alone.
 
     Args:
         texts: any prose, of which about 2,000 tokens are used.
@@ -37,7 +38,7 @@ def find_focus_heads(model: Any, texts: Sequence[str], seed: int = 0) -> list[li
         >>> model.save_pretrained("runs/mine")
     """
     rng, reader = random.Random(seed), model.reader
-    if reader.stack.sliding and model.config.carrier == "kv":
+    if model.layout.vision or (reader.stack.sliding and model.config.carrier == "kv"):
         return []
     document = _document(model, [texts] if isinstance(texts, str) else texts, rng)
     memory = model.compress(document)

@@ -10,9 +10,12 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from .cache import Part
 from .memory import Memory
+from .pixels import is_image
 from .segments import Tokens
 from .tokenizing import Encoder
+from .vision import Picture, Vision
 
 Content = str | Tokens | Memory
 
@@ -29,8 +32,10 @@ MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reason
 class Layout:
     """`sink` is the template's opening, up to the user's first word; `turn_end` runs from their last to the reply."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, system_prompt: str | None = None) -> None:
-        self.tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, system_prompt: str | None = None, vision: Vision | None = None
+    ) -> None:
+        self.tokenizer, self._encoder, self.vision = tokenizer, Encoder(tokenizer), vision
         self.identity = self._encoder.identity
         self._marks = re.compile(rf"{self._encoder.secret}m(\d+)x")
         template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
@@ -61,7 +66,12 @@ class Layout:
         text.encode()  # names a lone surrogate, where the tokenizer would raise an opaque TypeError
         return text
 
-    def tokenize(self, text: str | Tokens) -> Tokens:
+    def tokenize(self, text: Any) -> Tokens:
+        """A text, or an image."""
+        if is_image(text):
+            if self.vision is None:
+                raise ValueError("This decoder reads no images. Use IMAGE_CHECKPOINT, or a vision-language model.")
+            return self.vision.picture(text)
         return text if isinstance(text, Tokens) else Tokens(text, *self._encoder.text(self.check_text(text)))
 
     def ids(self, text: str | Tokens) -> list[int]:
@@ -89,12 +99,15 @@ class Layout:
             return end, []
         return (1, self.sink[1:]) if ids[0] == self.tokenizer.bos_token_id else (0, self.sink)
 
-    def context(self, content: Any) -> list[list[int] | Memory]:
+    def context(self, content: Any) -> list[Part]:
         """The sink, then the content. A blank line parts neighbouring texts."""
         items = self._joined(content, "\n\n")
-        return [self.sink, *(item if isinstance(item, Memory) else self.ids(item) for item in items)]
+        return [self.sink, *map(self._part, items)]
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[list[int] | Memory]:
+    def _part(self, item: Content) -> Part:
+        return item if isinstance(item, Memory) else item.embeddings if isinstance(item, Picture) else self.ids(item)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[Part]:
         """The conversation in the tokenizer's own template. Text that no memory parts is encoded as one."""
         self._check_messages(messages, template_options)
         marked: list[Tokens | Memory] = []
@@ -112,11 +125,10 @@ class Layout:
         pieces = self._render(spelt, template, **self._escaped(template_options))
         if len(set(pieces[1::2])) < len(marked):
             raise ValueError("The chat template drops a part of a message that holds a memory.")
-        parts = [
-            marked[int(piece)] if at % 2 else self._encoder.markup(piece, is_opening=not at)
+        return [
+            self._part(marked[int(piece)]) if at % 2 else self._encoder.markup(piece, is_opening=not at)
             for at, piece in enumerate(pieces)
         ]
-        return [part.ids if isinstance(part, Tokens) else part for part in parts]
 
     def turns(self, messages: Sequence[Mapping[str, str]]) -> Tokens:
         """Whole exchanges as they follow the sink: from the first user's first word to where the next one's will be."""
@@ -141,9 +153,13 @@ class Layout:
         return joined
 
     def items(self, content: Any) -> list[Content]:
-        """Content is a text, a memory, or a list of these or of `{"type": ...}` parts."""
-        if isinstance(content, Mapping) and content.get("type") in ("text", "memory"):
+        """Content is a text, an image, a memory, or a list of these or of `{"type": ...}` parts."""
+        if isinstance(content, Mapping) and content.get("type") in ("text", "image", "memory"):
+            if content["type"] == "image" and not is_image(content.get("image")):
+                raise TypeError("An image part takes a PIL image as its 'image'. Paths and addresses are not opened.")
             return self.items(content[content["type"]])
+        if is_image(content):
+            return [self.tokenize(content)]
         if isinstance(content, list | tuple):
             return [item for part in content for item in self.items(part)]
         if isinstance(content, Memory | Tokens):
@@ -190,7 +206,14 @@ class Layout:
     def _render(self, messages: list[dict[str, Any]], chat_template: str | None = None, **options: Any) -> list[str]:
         """Markup and the numbers of marks, in turn."""
         template = chat_template or (None if self.tokenizer.chat_template else PLAIN_TEMPLATE)
+        if self.vision:
+            messages = [{**message, "content": self._as_parts(message)} for message in messages]
         rendered = self.tokenizer.apply_chat_template(
             messages, chat_template=template, tokenize=False, **{"enable_thinking": False, **options}
         )
-        return self._marks.split(rendered)
+        return self._marks.split(rendered.replace(self.vision.processor.image_token, "") if self.vision else rendered)
+
+    def _as_parts(self, message: dict[str, Any]) -> list[dict[str, str]]:
+        """A vision model's template spaces a turn differently if an image opens it, and a memory counts as one."""
+        opens = message["role"] == "user" and self._marks.match(message["content"])
+        return [*([{"type": "image"}] if opens else []), {"type": "text", "text": message["content"]}]

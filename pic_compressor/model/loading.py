@@ -5,13 +5,21 @@ import weakref
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file, extract_commit_hash
 
 from .configuration_pic import PicCompressorConfig
 from .decoder import check_architecture, check_placement
 from .layout import Layout
 from .reader import Reader
+from .vision import VISION_ARCHITECTURES, Vision, language_model, tower_of
 
 # What a checkpoint's `from_pretrained` passes on. Its `revision` and `subfolder` are its own.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
@@ -74,7 +82,13 @@ def _open_reader(
     config.update(
         {f"{role}_model": os.path.abspath(name) if os.path.isdir(name) else name, f"{role}_revision": revision}
     )
-    layout = Layout(tokenizer or load_tokenizer(name, revision, options), config.system_prompt)
+    vision, tokenizer = None, tokenizer or load_tokenizer(name, revision, options)
+    if tower := tower_of(model):
+        if config.form != "selected":
+            raise ValueError(f"{name} is a vision-language model, and needs carrier='kv' and form='selected'.")
+        vision = Vision(tower, name, revision=revision, **hub_options(options))
+        tokenizer.chat_template = vision.processor.chat_template
+    layout = Layout(tokenizer, config.system_prompt, vision)
     return Reader(model, layout, public_name(name), options.get("weight_bits"))
 
 
@@ -95,13 +109,16 @@ def load_tokenizer(name: str, revision: str | None, options: dict[str, Any]) -> 
 
 def load_frozen(name: str, revision: str | None, options: dict[str, Any]) -> PreTrainedModel:
     """Unless `dtype` names one: float32 on the CPU, where 16 bits are often slower, and elsewhere the model's own."""
-    check_architecture(AutoConfig.from_pretrained(name, revision=revision, **hub_options(options)), name)
+    config = AutoConfig.from_pretrained(name, revision=revision, **hub_options(options))
+    sees = config.model_type in VISION_ARCHITECTURES
+    check_architecture(config.text_config if sees else config, name)
     chosen = {key: options[key] for key in MODEL_OPTIONS if options.get(key) is not None}
     if chosen.get("dtype") == "auto":
         del chosen["dtype"]
     if not torch.accelerator.is_available() or str(options.get("device_map") or "cpu") == "cpu":
         chosen.setdefault("dtype", torch.float32)
-    return freeze(AutoModelForCausalLM.from_pretrained(name, revision=revision, **hub_options(options), **chosen))
+    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    return freeze(kind.from_pretrained(name, revision=revision, **hub_options(options), **chosen))
 
 
 def freeze(model: Any) -> PreTrainedModel:
@@ -110,6 +127,8 @@ def freeze(model: Any) -> PreTrainedModel:
         if model.active_peft_config.is_prompt_learning:
             raise ValueError(f"PIC cannot read through a decoder with {model.active_peft_config.peft_type.value}.")
         model = model.get_base_model()
+    if model.config.model_type in VISION_ARCHITECTURES and model.get_output_embeddings() is not None:
+        model = language_model(model)
     name = model.name_or_path or type(model).__name__
     check_architecture(model.config, name)
     check_placement(model, name)

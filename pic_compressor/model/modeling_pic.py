@@ -21,7 +21,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .branches import Tree, open_trees
 from .cache import MemoryCache, Part
-from .calibration import CALIBRATED_SETTINGS, calibrate
+from .calibration import CALIBRATED_SETTINGS, VISION_SETTINGS, calibrate
 from .card import TEMPLATE_NAME, current_record, describe
 from .checkpoint_folder import save_files
 from .configuration_pic import PicCompressorConfig
@@ -36,16 +36,19 @@ from .objective import training_losses
 from .packing import batches
 from .placement import Memories, cache_for, repad, to_inputs, unpad
 from .segments import Tokens, count_slots
+from .vision import tower_of
 from .writer import Writer
 from .writer_embeddings import AnchoredWriter, PlainWriter
 from .writer_pooled import PooledWriter
 from .writer_selected import SelectedWriter
+from .writer_states import StateWriter
 
-Context = str | Memory | Sequence[str | Tokens | Memory] | None
+Context = str | Tokens | Memory | Sequence[str | Tokens | Memory] | None  # a PIL image may stand for a text
 
 WRITERS: dict[tuple[str, str], Callable[..., Writer]] = {  # by carrier and form
     ("kv", "selected"): SelectedWriter,
     ("kv", "corrected"): PooledWriter,
+    ("embeddings", "states"): StateWriter,
     ("embeddings", "corrected"): AnchoredWriter,
     ("embeddings", "plain"): PlainWriter,
 }
@@ -126,7 +129,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
     def from_decoder(
         cls,
         decoder: str | os.PathLike[str] | PreTrainedModel,
-        data: str | Sequence[str] | None = None,
+        data: Any = None,
         *,
         tokenizer: PreTrainedTokenizerBase | None = None,
         revision: str | None = None,
@@ -138,7 +141,8 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
 
         Args:
             decoder: a Hub id (with its `revision`), a folder, or a loaded model.
-            data: a text, or a list of texts, like those to be compressed. By default the decoder writes some.
+            data: a text, or a list of texts and images, like those to be compressed. By default the decoder writes
+                some text and, for a vision-language model, some pictures are drawn.
             options: as for `from_pretrained`.
 
         Example:
@@ -148,11 +152,13 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         name = getattr(loaded, "name_or_path", "") if loaded else os.fspath(decoder)
         if not name and tokenizer is None:
             raise ValueError("This decoder was not loaded from a folder or the Hub, so give its tokenizer too.")
-        settings = {**CALIBRATED_SETTINGS, **PicCompressorConfig.take_fields(options)}
+        given = PicCompressorConfig.take_fields(options)
+        settings = CALIBRATED_SETTINGS | given
         config = PicCompressorConfig(base_model=name or type(loaded).__name__, base_revision=revision, **settings)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             model = cls(config, loaded, tokenizer, **options)
+        model.config.update(VISION_SETTINGS | given if model.layout.vision else {})
         calibrate(model, data)
         return model
 
@@ -245,16 +251,16 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         return {*(ids if isinstance(ids, list) else [ids]), self.tokenizer.eos_token_id} - {None}
 
     @overload
-    def compress(self, text: str | Memory, ratio: float | None = ..., slots: int | None = ...) -> Memory: ...
+    def compress(self, text: str | Tokens | Memory, ratio: float | None = ..., slots: int | None = ...) -> Memory: ...
     @overload
     def compress(self, text: list[Any], ratio: float | None = ..., slots: int | None = ...) -> list[Memory]: ...
     def compress(
-        self, text: str | Memory | list[Any], ratio: float | None = None, slots: int | None = None
+        self, text: str | Tokens | Memory | list[Any], ratio: float | None = None, slots: int | None = None
     ) -> Memory | list[Memory]:
-        """Turn a text into a memory, or a memory into a smaller one. A list gives a list.
+        """Turn a text or an image into a memory, or a memory into a smaller one. A list gives a list.
 
         Args:
-            text: a text, a `Memory`, or a list of them.
+            text: a text, a PIL image (for a vision-language model), a `Memory`, or a list of them.
             ratio: the text's tokens for each slot; by default the checkpoint's.
             slots: a number of slots, in place of a ratio. No text gets more than it has tokens, and no memory grows.
 
@@ -292,7 +298,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         """Answer a question, greedily unless `options` say otherwise.
 
         Args:
-            context: a memory, a text (which is read uncompressed), a list that mixes both, or None.
+            context: a memory, a text or image (which is read uncompressed), a list that mixes them, or None.
             instruction: read in place of the checkpoint's task prompt, which asks for a short span of the text.
             focus: of long memories, read only the parts that `self.focus` finds. False reads everything.
             options: for `generate`, such as `streamer`, `do_sample` and `temperature`.
@@ -353,7 +359,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         """Inputs for `generate` or the model itself, in the tokenizer's chat template.
 
         Args:
-            messages: a chat, or a list of chats. A content, also a tool's, is a text, a `Memory` or a list of both.
+            messages: a chat, or a list of chats. A content, also a tool's, is a text, image or `Memory`, or a list.
             template_options: for `apply_chat_template`, such as `tools`.
 
         Example:
@@ -479,12 +485,6 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
             prompt, lead = learned[:split], learned[split:]
         return Tree(prompt + self.layout.ids(QUESTION_LEAD), [self.layout.question(q) + lead for q in questions])
 
-    def read_trees(self, contexts: Sequence[Sequence[Part]], trees: Sequence[Tree]) -> list[Tensor]:
-        """The last states of each branch's tokens, after its context and stem."""
-        self.reader.check(contexts, [tree.height for tree in trees])
-        cache, branches = open_trees(self.reader, self.embed, contexts, trees)
-        return list(self.reader.read(cache, branches).split(list(map(len, branches))))
-
     @torch.no_grad()
     def continue_trees(
         self, contexts: Sequence[Sequence[Part]], trees: Sequence[Tree], max_new_tokens: int, **options: Any
@@ -529,6 +529,6 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         """`to`, `cuda` and `half` move the frozen models too."""
         for reader in {self.reader, self.compressor.reader}:
             with exact_frequencies(reader.model):
-                reader.model._apply(fn)
+                (tower_of(reader.model) or reader.model)._apply(fn)
             reader.refresh()
         return super()._apply(fn, recurse)

@@ -1,4 +1,4 @@
-"""What each cell of a text is worth, judged by making the decoder repeat the text.
+"""What each cell of a text is worth, judged by making the decoder repeat the text; or of a picture, by its replies.
 
 A cell's worth is the largest, over the repeat's positions p and the head's query heads, of
 
@@ -45,17 +45,20 @@ class Oracle:
         return columns @ columns.mT
 
     def __call__(self, ids: list[int]) -> tuple[Tensor, Tensor]:
+        return self.judge(self.reader.embed(self.reader.tensor(ids)), self.request + ids)
+
+    def judge(self, context: Tensor, following: list[int]) -> tuple[Tensor, Tensor]:
         """The compressed layers' inputs, (layers, tokens, hidden), and log worths, (layers, tokens, heads)."""
         reader, stack, start = self.reader, self.reader.stack, len(self.reader.layout.sink)
         inputs: list[Tensor] = []
         hiddens: list[Tensor] = []
         outputs: list[Tensor] = []
-        repeat = reader.tensor(self.request + ids)
-        positions = start + len(ids) + torch.arange(len(repeat), device=repeat.device)
+        repeat = reader.tensor(following)
+        positions = start + len(context) + torch.arange(len(repeat), device=repeat.device)
         with torch.no_grad():
             cache = reader.prefill([[reader.layout.sink]])
-            text = Pass(cache, Packing([len(ids)], repeat.device), positions[: len(ids)] - len(ids))
-            reader.run(text, reader.embed(reader.tensor(ids)), repeat[:0], lambda _, __, own: inputs.append(own))
+            text = Pass(cache, Packing([len(context)], repeat.device), start + reader.tensor(range(len(context))))
+            reader.run(text, context, repeat[:0], lambda _, __, own: inputs.append(own))
         with torch.inference_mode(False), torch.enable_grad():
             layers = [
                 replace(
@@ -73,7 +76,7 @@ class Oracle:
         with torch.no_grad():
             worth = []
             for at, metric in zip(stack.compressed, self.metrics, strict=True):
-                layer, held, text_cells = stack.layers[at], cache.layers[at], slice(start, start + len(ids))
+                layer, held, text_cells = stack.layers[at], cache.layers[at], slice(start, start + len(context))
                 turn = Rotation.by(positions[:, None], layer.frequencies, layer.rotary_gain)
                 _, query, _, _ = layer.begin(hiddens[at].to(layer.device), turn)
                 attention = _attention(layer, query, held.keys[0])[..., text_cells]

@@ -25,7 +25,7 @@ class Pass:
 
     A token sees what stands at or before its position. `visible`, (rows, width, own columns with these), says
     otherwise for the row's own tokens. `firsts` gives each row's first new position, which may precede shared cells;
-    without it, all the tokens follow them.
+    without it, all the tokens follow them. With packed `branches`, a token sees only those of its own number or of 0.
     """
 
     def __init__(
@@ -35,9 +35,10 @@ class Pass:
         positions: Tensor,
         visible: Tensor | None = None,
         firsts: Sequence[float] = (),
+        branches: Tensor | None = None,
     ) -> None:
         self.cache, self.packing, self.positions = cache, packing, positions.float()
-        self.visible, self.firsts = visible, firsts
+        self.visible, self.firsts, self.branches = visible, firsts, branches
         cache.positions = torch.cat([cache.positions, packing.pad(self.positions, torch.inf)], dim=1)
         self._clocks: dict[int | None, tuple[Tensor, Tensor]] = {}
 
@@ -109,6 +110,10 @@ class Pass:
         columns, visible = self.clock(window)[0], self.visible
         if visible is None:
             visible = _sees(columns[:, -self.packing.shape[1] :, None], columns[:, None], window)
+        if self.branches is not None:
+            asking = self.packing.pad(self.branches)
+            cells = torch.nn.functional.pad(asking, (columns.shape[1] - asking.shape[1], 0))[:, None]
+            visible = visible & ((cells == 0) | (cells == asking[..., None]))
         return torch.where(visible, 0.0, HIDDEN)[:, None].repeat_interleave(group, dim=2)
 
     def _shared_readings(

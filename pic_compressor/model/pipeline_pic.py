@@ -10,7 +10,7 @@ TASK = "pic-question-answering"
 class PicQuestionAnsweringPipeline(Pipeline):
     """Call it with `question=` and `context=`, or with a dict of both, or a list or dataset of such dicts.
 
-    A text is compressed first, at `ratio` or into `slots`; a `Memory` is read as it is. Of a long one, only
+    A text or image is compressed first, at `ratio` or into `slots`; a `Memory` is read as it is. Of a long one, only
     the parts that the question needs are read, unless `focus=False`.
     """
 
@@ -42,11 +42,13 @@ class PicQuestionAnsweringPipeline(Pipeline):
         **options: Any,
     ) -> dict[str, Any]:
         """`latest` holds the last input's memories, so that a run of questions on one text compresses it once."""
-        parts = inputs["context"] if isinstance(inputs["context"], list) else [inputs["context"]]
-        made = {p: latest.get(p) or self.model.compress(p, ratio, slots) for p in parts if isinstance(p, str)}
+        parts = self.model.layout.items(inputs["context"])
+        keys = [getattr(part, "digest", part) for part in parts]  # a picture has one
+        sources = {key: part for key, part in zip(keys, parts, strict=True) if isinstance(key, str)}
+        made = {key: latest.get(key) or self.model.compress(part, ratio, slots) for key, part in sources.items()}
         latest.clear()
         latest.update(made)
-        memories = [made[part] if isinstance(part, str) else part for part in parts]
+        memories = [made.get(key, key) for key in keys]
         return {
             "answer": self.model.ask(inputs["question"], memories, **options),
             "tokens": sum(memory.num_tokens for memory in memories),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature
 
-from .cache import MemoryCache, Text
+from .cache import MemoryCache, Part, Text
 from .layout import Layout
 from .memory import Memory
 from .portable import Portable
@@ -19,9 +19,9 @@ from .window import check_sizes
 
 @dataclass(frozen=True)
 class Placement(Portable):
-    """The memories of one row, each after the number of the row's unpadded tokens that come before it."""
+    """The memories and embedded images of one row, each after the number of the row's unpadded tokens before it."""
 
-    memories: list[tuple[int, Memory]]
+    memories: list[tuple[int, Any]]
 
 
 Memories = Memory | Sequence[Memory | Placement | None] | None
@@ -33,15 +33,15 @@ def pad_left(rows: Sequence[Tensor], value: int = 0) -> tuple[Tensor, Tensor]:
     return pad_sequence(list(rows), True, value, "left"), pad_sequence(masks, True, 0, "left")
 
 
-def to_inputs(rows: Sequence[Sequence[list[int] | Memory]], pad_id: int, device: torch.device) -> BatchFeature:
+def to_inputs(rows: Sequence[Sequence[Part]], pad_id: int, device: torch.device) -> BatchFeature:
     tokens: list[list[int]] = [[] for _ in rows]
     placements = [Placement([]) for _ in rows]
     for ids, placement, parts in zip(tokens, placements, rows, strict=True):
         for part in parts:
-            if isinstance(part, Memory):
-                placement.memories.append((len(ids), part))
-            else:
+            if isinstance(part, list):
                 ids.extend(part)
+            else:
+                placement.memories.append((len(ids), part))
     input_ids, attention_mask = pad_left([torch.tensor(ids, dtype=torch.long, device=device) for ids in tokens], pad_id)
     memory = {"memory": placements} if any(placement.memories for placement in placements) else {}
     return BatchFeature({"input_ids": input_ids, "attention_mask": attention_mask, **memory})

@@ -45,6 +45,7 @@ class Reader:
     def __init__(self, model: PreTrainedModel, layout: Layout, name: str, weight_bits: int | None = None) -> None:
         self.model, self.layout, self.name, self.weight_bits = model, layout, name, weight_bits
         self.checkpoints = False
+        self.layer_passes = 0  # of one token through one layer, forward or back: by these a trainer measures its speed
         self._known = _Known(weights_state(model), Stack.of(model))
         if weight_bits not in (None, 8):
             raise ValueError(f"weight_bits is 8, or None for the exact weights, not {weight_bits}.")
@@ -80,12 +81,17 @@ class Reader:
     ) -> Tensor:
         """`Pass.run` over the first `depth` layers, or all."""
         layers = self.stack.layers[:depth]
+        self.count(hidden, len(layers), wanted)
         if kernels := self._kernels():
             return kernels.run(run, len(layers), hidden, wanted, observe, ahead)
         is_whole = wanted is None and observe is None and depth is None
         if run.cache.planned and is_whole and (step := step_for(run, self.stack, hidden)):
             return step(run, hidden)
         return run.run(layers, hidden, wanted, observe, ahead, self.checkpoints)
+
+    def count(self, hidden: Tensor, layers: int, wanted: Tensor | None) -> None:
+        finished = len(hidden) * (layers - 1) + len(hidden if wanted is None else wanted)
+        self.layer_passes += finished * (2 if torch.is_grad_enabled() else 1)
 
     def logits(self, states: Tensor) -> Tensor:
         return (self._kernels() or self.stack).head(states)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from torch import Tensor
 
 from .configuration_pic import PicCompressorConfig
 from .portable import Portable
@@ -31,6 +32,10 @@ class Segment:
     salience: np.ndarray  # (tokens,)
     edges: np.ndarray  # (slots + 1,): block t is tokens edges[t] to edges[t + 1]
     first_slot: int  # of its text's memory
+    blocks: np.ndarray | None = (
+        None  # (tokens,): each token's block, where blocks are no runs. `edges` gives their sizes
+    )
+    embeddings: Tensor | None = None  # of a picture, whose ids do not give them
 
     @property
     def slots(self) -> int:

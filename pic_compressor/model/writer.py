@@ -21,6 +21,7 @@ from .reader import Reader
 from .salience import token_salience, word_means
 from .scorer import Scorer
 from .segments import BLOCK_CUTS, Segment, Tokens, cut
+from .vision import Picture
 
 SHALLOW_LAYERS = 6
 CPU_BATCH_TOKENS = 1024
@@ -75,6 +76,11 @@ class Writer(nn.Module):
         """What adjusts the cells of a memory that shrinks."""
         return None
 
+    @property
+    def taught_layers(self) -> list[int]:
+        """Those of the decoder for which a memory that is written in training holds a `lesson`."""
+        return []
+
     def width(self, segment: Segment) -> int:
         """How many slots `forward` writes for the segment."""
         return segment.slots
@@ -100,12 +106,15 @@ class Writer(nn.Module):
 
     def _plan(self, drafts: list[Draft]) -> list[list[tuple[Draft, Segment]]]:
         """The batches. A segment that attends to the memory before it waits for that, beside other texts' segments."""
+        pictures = [[(draft, *draft.segments)] for draft in drafts if isinstance(draft.tokens, Picture)]
+        drafts = [draft for draft in drafts if not isinstance(draft.tokens, Picture)]
         rounds = [[(draft, segment) for draft in drafts for segment in draft.segments]]
         if self.context_slots:
-            longest = max(len(draft.segments) for draft in drafts)
+            longest = max((len(draft.segments) for draft in drafts), default=0)
             rounds = [[(d, d.segments[at]) for d in drafts if at < len(d.segments)] for at in range(longest)]
         limit = CPU_BATCH_TOKENS if self.reader.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
-        return [jobs[group] for jobs in rounds for group in batches([len(segment.ids) for _, segment in jobs], limit)]
+        texts = [jobs[group] for jobs in rounds for group in batches([len(segment.ids) for _, segment in jobs], limit)]
+        return [*texts, *pictures]
 
     @property
     def context_slots(self) -> int:
@@ -114,6 +123,9 @@ class Writer(nn.Module):
 
     def segments(self, tokens: Tokens, slots: int) -> list[Segment]:
         """The text cut into segments, and those into blocks."""
+        if isinstance(tokens, Picture):
+            self.reader.check([[self.reader.layout.sink]], [len(tokens.ids)])
+            return [tokens.segment(slots)]
         segments = self.counted_segments(tokens, slots)
         if self.scorer is None:
             return segments
@@ -139,8 +151,11 @@ class Writer(nn.Module):
         rows = [(sink,) if memory is None else (sink, memory) for memory in batch.contexts]
         cache = self.reader.prefill(rows, refresh=False)
         context = Pass(cache, batch.tokens, self.starts(cache)[batch.segment_of_token] + batch.offsets)
-        self.reader.run(context, self.reader.embed(batch.ids), batch.ids[:0], observe, depth=depth)
+        self.reader.run(context, self.embed(batch), batch.ids[:0], observe, depth=depth)
         return cache
+
+    def embed(self, batch: SegmentBatch) -> Tensor:
+        return self.reader.embed(batch.ids) if batch.picture is None else batch.picture
 
     def starts(self, cache: MemoryCache) -> Tensor:
         """The position of each segment's first token."""
@@ -148,7 +163,7 @@ class Writer(nn.Module):
 
     def memory_tokens(self, batch: SegmentBatch) -> tuple[Tensor, Tensor]:
         """Their embeddings, and their positions in the segment: each is its block's mean, at the block's centre."""
-        means = batch.block_sum(batch.block_softmax(batch.salience)[:, None] * self.reader.embed(batch.ids))
+        means = batch.block_sum(batch.block_softmax(batch.salience)[:, None] * self.embed(batch))
         return means + self.memory_token, batch.centres
 
     def read_memory_tokens(
@@ -160,6 +175,7 @@ class Writer(nn.Module):
         starts = batch.slots.pack(self.starts(cache)[:, None].expand(batch.slots.shape))
         memory = Pass(cache, batch.slots, starts + positions, self.visible(batch, self.sink_width))
         layers, tokens = self.model.over(stack.layers[: self.depth]), tokens.to(self.reader.model.dtype)
+        self.reader.count(tokens, len(layers), wanted)
         return stack.norm(memory.run(layers, tokens, wanted, observe, checkpoints=self.reader.checkpoints))
 
     def visible(self, batch: SegmentBatch, sink_width: int) -> Tensor:

@@ -25,10 +25,7 @@ class AnchoredWriter(Writer):
         return Written(self.converter(states) + self._anchors(batch))
 
     def _anchors(self, batch: SegmentBatch) -> Tensor:
-        """Of several tokens that tie, the last."""
-        source, target = self.reader.layout, self.target.layout
-        is_best = batch.salience == batch.block_max(batch.salience)[batch.slot_of_token]
-        ids = batch.ids[batch.block_max(torch.arange(len(is_best), device=is_best.device) * is_best)]
+        source, target, ids = self.reader.layout, self.target.layout, batch.ids[batch.anchors]
         if source.identity != target.identity:
             words = [source.text([token]) for token in ids.tolist()]
             ids = self.target.tensor([(target.ids(word) or target.sink)[-1] for word in words])

@@ -6,6 +6,7 @@ as one token has.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,9 @@ class SelectedWriter(Writer):
         super().__init__(config, source, target, count_layers(config, source, SHALLOW_LAYERS))
         layers, base = source.stack.layers, source.model.config
         heads = base.num_key_value_heads, layers[0].head_size
-        self.selector = Selector(base.hidden_size, len(source.stack.compressed), *heads, 2 * config.correction_rank)
+        sizes = base.hidden_size, len(source.stack.compressed), *heads, 2 * config.correction_rank
+        self.selector = Selector(*sizes)
+        self.picture_selector = Selector(*sizes) if source.layout.vision else None
 
     @property
     def is_soft(self) -> bool:
@@ -48,7 +51,8 @@ class SelectedWriter(Writer):
         return self.selector.correct_further if same_decoder(memory.fingerprint, self.target.fingerprint) else None
 
     def forward(self, batch: SegmentBatch) -> Written:
-        selector, stack = self.selector, self.reader.stack
+        selector: Any = self.selector if batch.picture is None else self.picture_selector
+        stack = self.reader.stack
         token_codes: list[Tensor] = []
         layers, heads = selector.head_score.shape
         cache = self.read_segments(batch, observe=selector.token_encoder(stack.compressed, token_codes))

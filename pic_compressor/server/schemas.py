@@ -41,6 +41,16 @@ class FilePart(Strict):
     file: FileId
 
 
+class ImageUrl(Strict):
+    url: str
+    detail: Literal["auto", "high", "low"] = "auto"
+
+
+class ImagePart(Strict):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class Function(Strict):
     name: str
     arguments: Json[dict[str, Any]]
@@ -54,7 +64,7 @@ class ToolCall(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[TextPart | FilePart, Field(discriminator="type")]] = []
+    content: list[Annotated[TextPart | FilePart | ImagePart, Field(discriminator="type")]] = []
     name: str | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,7 +18,8 @@ from ..model.fingerprint import same_decoder
 from ..model.generation import greedy_unless_asked
 from ..model.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
-from ..model.segments import check_ratio, count_slots
+from ..model.pixels import is_image
+from ..model.segments import Tokens, check_ratio, count_slots
 from ..model.tensor_file import read_tensors, write_tensors
 from ..store import MemoryStore, Source
 from ..store.folders import is_store
@@ -46,7 +47,7 @@ class Chat:
         model: the compressor, with the decoder that replies.
         system: the system prompt, which stays text.
         document: what the conversation is about. A text or a store is searched for each message, and a question on
-            which it has nothing is declined.
+            which it has nothing is declined. A PIL image is compressed.
         budget: by default 2,048, or the decoder's window if that is less.
         ratio: at which turns are first compressed. Once their share is full, the memory is compressed again.
 
@@ -69,11 +70,12 @@ class Chat:
         budget: int | None = None,
         ratio: float | None = None,
     ) -> None:
-        self.model, self.system, self.document = model, system, document
+        self.model, self.system = model, system
         self.budget = min(DEFAULT_BUDGET, model.window) if budget is None else budget
         self.ratio = check_ratio(model.config.ratio if ratio is None else ratio)
         if not MIN_BUDGET <= self.budget <= model.window:
             raise ValueError(f"budget must be from {MIN_BUDGET} to the decoder's {model.window:,}, not {self.budget}.")
+        self.document = document = model.compress(cast(Tokens, document), ratio) if is_image(document) else document
         self.messages: list[dict[str, str]] = []
         self.memory: Memory | None = None
         self.folded = 0

@@ -19,6 +19,7 @@ CUE_TOKENS = 4
 BARS, DARKEST = "#1d4ed8", "#08306b"  # the histogram's colour, and the mask's
 PIXELS = (1200, 700)
 COSINES_TITLE = "Cosine of each slot with each token"
+REGIONS_TITLE = "What the memory keeps"
 PICTURE = "a picture that `inspect` drew"
 
 
@@ -105,15 +106,18 @@ def draw(inspection: Inspection, path: str | os.PathLike[str]) -> None:
 
 
 def is_inspection(path: Path) -> bool:
-    """Whether `draw` made this file: an SVG is known by a title, and a PNG by its maker, size and colours."""
+    """Whether it was drawn here: an SVG is known by a title, and a PNG by its maker, size, and title or colours."""
     from PIL import Image, ImageColor
 
     if path.suffix.lower() == ".svg":
-        return f"<!-- {COSINES_TITLE} -->".encode() in path.read_bytes()
+        marks, data = (f"<!-- {COSINES_TITLE} -->", f"<title>{REGIONS_TITLE}</title>"), path.read_bytes()
+        return any(mark.encode() in data for mark in marks)
     try:
         with Image.open(path) as picture:
             if picture.size != PIXELS or "Matplotlib" not in picture.info.get("Software", ""):
                 return False
+            if picture.info.get("Title") == REGIONS_TITLE:
+                return True
             colours = {colour for _, colour in picture.convert("RGB").getcolors(PIXELS[0] * PIXELS[1]) or ()}
     except (OSError, Image.DecompressionBombError):
         return False

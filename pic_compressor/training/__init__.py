@@ -11,12 +11,15 @@ from .examples import (
     quiz_examples,
     sample_examples,
 )
+from .pictures import look_at, picture_examples
 from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
 from .replies import add_replies, question_examples
 from .salience import fit_salience
+from .stream import ExampleStream
 from .trainer import PicTrainer
 
 __all__ = [
+    "ExampleStream",
     "Mix",
     "PicCollator",
     "PicTrainer",
@@ -28,6 +31,8 @@ __all__ = [
     "find_focus_heads",
     "fit_rarity",
     "fit_salience",
+    "look_at",
+    "picture_examples",
     "pretraining_examples",
     "qa_examples",
     "question_examples",

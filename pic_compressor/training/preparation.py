@@ -29,6 +29,7 @@ PROMPT_WARMUP = 0.03
 PROMPT_GROUP_SIZES = (1,) * 11 + (4,)
 PROMPT_FACTS = {"objective": "task prompt", "ratios": "plain text", "group_sizes": PROMPT_GROUP_SIZES}
 MEASURED_BATCHES = 3
+SEARCHED_ROWS = 1000  # of examples that are made on demand, for the longest
 
 
 def fit_rarity(model: PicCompressorModel, texts: Sequence[str]) -> None:
@@ -103,12 +104,14 @@ def estimate(trainer: Trainer) -> Estimate:
     """Time a few batches forward and backward, and measure memory on the longest. No weight changes."""
     model, args, rows = trainer.model, trainer.args, trainer.train_dataset
     size, rng = min(args.per_device_train_batch_size, len(rows)), random.Random(args.seed)
-    longest = sorted(rows, key=context_characters)[-size:]
+    drawn = rng.sample(range(len(rows)), min(len(rows), SEARCHED_ROWS))
+    some = rows if isinstance(rows, list) else [rows[at] for at in drawn]
+    longest = sorted(some, key=context_characters)[-size:]
     if args.activation_checkpointing:
         model.activation_checkpointing_enable()
     model.train()
     seconds, peak = [], 0
-    for batch in (longest, *(rng.sample(rows, size) for _ in range(MEASURED_BATCHES))):
+    for batch in (longest, *(rng.sample(some, size) for _ in range(MEASURED_BATCHES))):
         start = time.perf_counter()
         with trainer.accelerator.autocast():
             loss = model(**trainer.data_collator(batch)).loss

@@ -10,6 +10,9 @@ from ..data import Passage, Question
 SAMPLE_CHARACTERS = 2_000_000  # from which names and words are taken
 SENTENCE_GAP = re.compile(r"(?<=[a-z][.!?]) (?=[A-Z])|\n+")
 NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{2,}(?:(?: of)? [A-Z][a-z]+)*\b")
+CAPITALISED = re.compile(r"\b[A-Z][a-z]{2,}\b")
+LATER_DIGITS = re.compile(r"(\d\d(?=\d\d\b)|\d)(\d+)")  # a year keeps its century
+SWAPPED_NAMES = 0.4
 WORD = re.compile(r"\b[a-z]{4,9}\b")
 NUMBER = re.compile(r"(?<![\w.,])[$£€]?\d+(?:[.,]\d+)*%?")
 PHRASE = re.compile(r"(?:(?<=\bthe )|(?<=\ban )|(?<=\ba ))[a-z]{4,}(?: [a-z]{5,})?\b")
@@ -62,6 +65,20 @@ class Planter:
         text = passage.text
         at = rng.choice([0, *(gap.end() for gap in SENTENCE_GAP.finditer(text))])
         return Passage((text[:at] + block + text[at:]).strip(), questions + passage.questions)
+
+    def swap(self, passage: Passage) -> Passage:
+        """Other names and digits, alike in the text, questions and answers, so that none is learned by heart."""
+        rng = self.rng
+        found = sorted({word for name in NAME.findall(passage.text) for word in CAPITALISED.findall(name)})
+        names = {name: rng.choice(self.names).split()[0] for name in found if rng.random() < SWAPPED_NAMES}
+        digits = str.maketrans(string.digits, "".join(rng.sample(string.digits, len(string.digits))))
+
+        def change(text: str) -> str:
+            text = CAPITALISED.sub(lambda word: names.get(word[0], word[0]), text)
+            return LATER_DIGITS.sub(lambda run: run[1] + run[2].translate(digits), text)
+
+        questions = [Question(change(own.text), list(map(change, own.answers))) for own in passage.questions]
+        return Passage(change(passage.text), questions)
 
     def _kind_of_value(self) -> Callable[[], str]:
         """Records of one list look alike, so that only their subjects tell them apart."""

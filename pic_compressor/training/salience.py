@@ -22,14 +22,16 @@ MIN_STEPS = 100  # a small set is passed over more often
 SPREAD_SHARE = 2 / 3
 SPREAD = np.exp(-(np.arange(-6, 7) ** 2) / 8)
 # A cue is a rare token of the question that stands near the answer. The decoder finds the answer by it.
-CUE_WEIGHT, CUE_TOKENS, CUE_RARITY = 0.25, 12, 4.0
+CUE_WEIGHT, CONTEXTUAL_CUE_WEIGHT, CUE_TOKENS, CUE_RARITY = 0.25, 0.1, 12, 4.0
 ANSWER_WEIGHT = 3.0  # shared among an answer's tokens, as a long one costs more slots and counts no more
 
 
 def answer_targets(model: PicCompressorModel, tokens: Tokens, questions: Sequence[Question]) -> np.ndarray:
     """What each token is worth to the questions, from 0 to 1."""
     ids, worth = np.array(tokens.ids), np.zeros(len(tokens.ids))
-    cue_worth = CUE_WEIGHT * (model.compressor.rarity[tokens.ids] / CUE_RARITY).clamp(max=1).float().cpu().numpy()
+    is_contextual = model.config.form == "states"  # such a slot brings its neighbours and cues along
+    cue_weight = CONTEXTUAL_CUE_WEIGHT if is_contextual else CUE_WEIGHT
+    cue_worth = cue_weight * (model.compressor.rarity[tokens.ids] / CUE_RARITY).clamp(max=1).float().cpu().numpy()
     for question in questions:
         if (at := tokens.text.find(answer := question.answers[0])) >= 0:
             first, last = bisect_right(tokens.starts, at) - 1, bisect_left(tokens.starts, at + len(answer))
@@ -37,7 +39,8 @@ def answer_targets(model: PicCompressorModel, tokens: Tokens, questions: Sequenc
             near = slice(max(first - CUE_TOKENS, 0), last + CUE_TOKENS)
             worth[near] += cue_worth[near] * np.isin(ids[near], model.source_layout.ids(" " + question.text))
     spread = np.convolve(np.pad(worth, len(SPREAD) // 2, "reflect"), SPREAD / SPREAD.sum(), "valid")
-    return ((SPREAD_SHARE * spread + (1 - SPREAD_SHARE) * worth) / len(questions)).clip(max=1)
+    share = 0 if is_contextual else SPREAD_SHARE
+    return ((share * spread + (1 - share) * worth) / len(questions)).clip(max=1)
 
 
 def fit_salience(model: PicCompressorModel, passages: Sequence[Passage], seed: int = 0) -> None:

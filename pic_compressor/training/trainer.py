@@ -30,6 +30,7 @@ from .resuming import (
     model_settings,
     run_settings,
 )
+from .throughput import Throughput
 
 # Multiples of `learning_rate`, by the end of a parameter's name. LoRA has 1.
 RATE_FACTORS = {
@@ -45,6 +46,8 @@ RATE_FACTORS = {
     "memory_score": 0.5,
     "token_down": 1,
     "memory_down": 1,
+    "direct": 1,
+    "mixes": 1,
     "up": 0.5,
     "scale": 3,
     "shift": 3,
@@ -81,6 +84,7 @@ class PicTrainer(Trainer):
         self.facts = dict(facts or {})
         self._origin = self.facts.pop("origin", None)
         self._settings: dict[str, Any] = {}
+        self._throughput: Throughput | None = None
         kwargs.setdefault("data_collator", PicCollator())
         super().__init__(model=model, args=args, **kwargs)
         if self.args.hub_strategy in ("checkpoint", "all_checkpoints"):
@@ -129,6 +133,7 @@ class PicTrainer(Trainer):
             origin = self._origin or {"training data": digest_examples(self.train_dataset)}
             self._settings = run_settings(self.args, origin) | model_settings(self.model)
         caveat = self._resume(Path(str(checkpoint))) if checkpoint else {}
+        self._throughput = None
         try:
             output = super().train(resume_from_checkpoint=checkpoint, **kwargs)
         finally:  # a bar that an error leaves open would be drawn over its message
@@ -152,8 +157,17 @@ class PicTrainer(Trainer):
         self._settings |= caveat
         return caveat
 
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        if self._throughput is None:
+            dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else self.model.dtype
+            self._throughput = Throughput(self.model, dtype)
+        self._throughput.add(inputs)
+        return super().training_step(model, inputs, num_items_in_batch)
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Beside the loss, how alike the slots of the first example are, so that a collapse shows."""
+        """Beside the loss, this process's speed, and how alike the first example's slots are: a collapse shows."""
+        meter = self._throughput if "loss" in logs else None
+        logs |= meter.rates() if meter else {}
         row = self.train_dataset[0] if "loss" in logs and hasattr(self.train_dataset, "__len__") else {}
         if (
             row.get("ratio")
@@ -162,6 +176,8 @@ class PicTrainer(Trainer):
             cosines = pair_cosines(self.model.compress(text))
             logs |= {f"cosine_{name}": round(value, 4) for name, value in statistics(cosines).items() if len(cosines)}
         super().log(logs, start_time)
+        if meter:
+            meter.restart()
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

@@ -64,6 +64,8 @@ def segment_slots(model, segment):
     if config.carrier == "embeddings":
         converted = 0.3 * compressor.converter.outer(F.gelu(compressor.converter.inner(rms(last))))
         anchors = [max(range(b.start, b.stop), key=lambda i: (segment.salience[i], i)) for b in blocks]
+        if config.form == "states":
+            return words if len(blocks) == length else state_slots(model, segment, blocks, anchors, converted)
         return converted if config.form == "plain" else converted + words[anchors]
 
     if config.form == "selected":
@@ -81,6 +83,45 @@ def segment_slots(model, segment):
             pair.append(((1 + writer.gain[:, kind]) * pooled + up(codes[kind]).view_as(pooled)).transpose(0, 1))
         layers.append(torch.stack(pair))
     return torch.stack(layers)
+
+
+def layer_inputs(model, embeddings):
+    """(layers, tokens, hidden), after the sink."""
+    inputs = torch.cat([model.embed(model.layout.sink), embeddings])[None]
+    states = eager_copy(model.decoder)(inputs_embeds=inputs, output_hidden_states=True).hidden_states
+    return torch.cat(states[:-1])[model.compressor.read_layers, len(model.layout.sink) :]
+
+
+def state_slots(model, segment, blocks, anchors, converted):
+    writer, states = model.compressor, layer_inputs(model, model.embed(segment.ids.tolist()))
+    middle, length, size = writer.middle, len(segment.ids), lambda x: x.square().mean(-1, keepdim=True).sqrt()
+    centred = rms(states) - rms(states).mean(1, keepdim=True)
+    standard = centred / ((centred.square().sum(1, keepdim=True) + 2) / (length + 4)).sqrt()
+    sizes = size(states[middle, anchors])
+    start = sizes * (rms(states[middle, anchors]) + 0.3 * standard[0, anchors])
+    for _ in range(2):
+        made = layer_inputs(model, start)[middle:]
+        start = start + 0.6 * (rms(states[middle:, anchors]) * size(made) - made).mean(0)
+    rows, nothing = [], torch.zeros(states.shape[-1])
+    for block, anchor in zip(blocks, anchors, strict=True):
+        weights = (torch.tensor(segment.salience[block]) / 2).softmax(0)
+        pooled = weights @ standard[:, block] / weights.norm()
+        mixed = [(mix * x).sum(0) for mix, x in zip(writer.mixes, [*[standard[:, anchor]] * 2, pooled], strict=True)]
+        dropped = {at: standard[0, at] for at in range(length) if at not in anchors}
+        own = [x for at, x in dropped.items() if block.start <= at < block.stop] or [nothing]
+        rows.append(
+            torch.cat([*mixed, *(dropped.get(anchor + at, nothing) for at in (-2, -1, 1)), sum(own) / len(own) ** 0.5])
+        )
+    return start * (1 + writer.gain) + sizes * (
+        0.08 * (torch.stack(rows) @ writer.direct.T + writer.shift) + 0.5 * converted
+    )
+
+
+def mismatch(model, memories):
+    """(layers, slots): the squared distance of joined memories' states from their lessons."""
+    made = rms(layer_inputs(model, torch.cat([memory.slots for memory in memories]))[model.compressor.middle :])
+    wanted, spreads = torch.cat([memory.lesson for memory in memories], dim=-2)
+    return ((made - wanted) / spreads).square().mean(-1)
 
 
 def states_of(attention, x):

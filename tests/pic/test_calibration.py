@@ -98,7 +98,7 @@ def test_a_calibration_is_kept_for_its_decoder_and_data_and_is_an_ordinary_check
 def test_bad_data_is_named(base):
     with pytest.raises(ValueError, match="Give the texts themselves"):
         PicCompressorModel.from_decoder(base, "notes.txt")
-    with pytest.raises(TypeError, match="not of dict"):
+    with pytest.raises(TypeError, match="not dict"):
         PicCompressorModel.from_decoder(base, [{"text": "a"}])
     with pytest.raises(ValueError, match="give its tokenizer"):
         PicCompressorModel.from_decoder(tiny.make_decoder())

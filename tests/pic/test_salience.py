@@ -25,8 +25,8 @@ def marked(seed):
     return Passage(" ".join(words), [Question("What follows?", ["river"])])
 
 
-def make(base):
-    return tiny.make_model(base, trained=False, carrier="embeddings", salience="learned", segment_size=256)
+def make(base, form="corrected"):
+    return tiny.make_model(base, trained=False, carrier="embeddings", form=form, salience="learned", segment_size=256)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +77,12 @@ def test_targets_peak_on_the_answer_and_count_the_questions_rare_words_near_it(b
     assert tokens.text[tokens.starts[plain.argmax()]] == "~" and plain.sum() == pytest.approx(3 / 2)
     assert (cued - plain).sum() == pytest.approx(0.25 / 2) and cued[0] == 0
     assert answer_targets(model, model.layout.tokenize("~"), [Question("What?", ["~"])]).tolist() == [1]
+
+
+def test_slots_that_bring_their_context_spend_nothing_on_an_answers_neighbours(base):
+    model = make(base, "states")
+    targets = answer_targets(model, model.layout.tokenize(" a a ~ a a"), [Question("What?", ["~"])])
+    assert targets.sum() == targets.max() == 1
 
 
 def test_salience_that_cannot_be_learned_is_refused(base):

@@ -41,10 +41,11 @@ def gradients(model, loss):
 
 def slow_loss(model, rows):
     """Each branch on its own, through the stock decoder."""
-    terms = []
+    terms, mismatches = [], []
     for row in rows:
         texts = [model.layout.tokenize(text) for text in row["context"]]
         memories = [model.compressor.write([t], [-(-len(t.ids) // int(row["ratio"]))])[0] for t in texts]
+        mismatches += [reference.mismatch(model, memories)] if model.config.form == "states" else []
         ids, numbers, labels = (torch.tensor(row[name]) for name in ("input_ids", "branch_ids", "labels"))
         for number in range(1, max(row["branch_ids"]) + 1):
             seen = (numbers == 0) | (numbers == number)
@@ -55,7 +56,7 @@ def slow_loss(model, rows):
                 terms.append((teacher * (teacher.log() - student)).sum(-1))
             else:
                 terms.append(F.nll_loss(student, labels[seen][1:][scored], reduction="none"))
-    return torch.cat(terms).mean()
+    return torch.cat(terms).mean() + (2 * torch.cat(mismatches, dim=1).mean() if mismatches else 0)
 
 
 @pytest.mark.parametrize("objective", ["qa", "pretraining", "distillation"])
@@ -151,7 +152,7 @@ def test_training_lowers_the_loss_and_leaves_the_decoder_alone(base, model, obje
         bf16=True, activation_checkpointing=True, warmup_steps=0.1, train_sampling_strategy="group_by_length"
     )
     PicTrainer(model, arguments(tmp_path, max_steps=12, learning_rate=3e-3, **settings), train_dataset=rows).train()
-    assert model(**PicCollator()(rows)).loss.item() < 0.99 * before
+    assert model.eval()(**PicCollator()(rows)).loss.item() < 0.99 * before
     assert model.fingerprint == fingerprint
 
 
