@@ -8,8 +8,10 @@ from .pic import (
     cards,
     command_speed,
     decoders,
+    embeddings,
     focus_tables,
     harness,
+    images,
     llama_cpp_tables,
     pages,
     peers_tables,
@@ -28,6 +30,8 @@ PAGES: dict[str, Callable[[], dict[str, str]]] = {
     ),
     "pic-results.md": lambda: quality_tables.tables() | peers_tables.tables() | paper_tables.tables(),
     "pic-decoders.md": lambda: decoders.tables() | segments.tables(),
+    "pic-embeddings.md": embeddings.tables,
+    "pic-images.md": images.tables,
     "pic-store.md": store_tables.store,
     "pic-chat.md": store_tables.chat,
     "pic-serving.md": serving_tables.tables,
@@ -41,6 +45,7 @@ def main() -> None:
         page = harness.DOCS / name
         page.write_text(pages.fill(page.read_text(encoding="utf-8"), tables()), encoding="utf-8")
     plot.main()
+    plot.draw("pic-embeddings", embeddings.curve)
     peers_tables.draw()
     paper_plot.main()
     cards.main()

@@ -36,7 +36,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.kvpress_python and "kvpress" in (options.ways or ["kvpress"]):
         parser.error("Give --kvpress_python, or --ways without kvpress.")
-    model, shallow = harness.both_carriers(options.model).values()
+    model = PicCompressorModel.from_pretrained(options.model)
     runs = documents(model, load_passages(options.data, "validation"))[: options.documents]
     joined = [Passage("\n\n".join(p.text for p in run), [p.questions[0] for p in run]) for run in runs]
     asked, texts = [[q.text for q in own.questions] for own in joined], [own.text for own in joined]
@@ -45,7 +45,6 @@ def main() -> None:
         **{name: partial(harness.answer, model, joined, read) for name, read in harness.CONTROLS.items()},
         "kv": lambda: model.ask_many(asked, memories, focus=False),
         "focus": lambda: model.ask_many(asked, memories),
-        "embeddings": lambda: shallow.ask_many(asked, shallow.compress(texts, RATIO), focus=False),
         "LLMLingua-2": lambda: model.ask_many(asked, list(map(LlmLingua(model.layout.ids, RATIO), texts))),
         "kvpress": lambda: list(map(partial(KvPress(options.kvpress_python, model).answer, ratio=RATIO), joined)),
     }

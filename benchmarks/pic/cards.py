@@ -7,8 +7,7 @@ from pic_compressor import PicCompressorModel
 from pic_compressor.model.card import current_record
 from pic_compressor.model.hub import save_card
 
-from . import decoders, harness, strings
-from .shares import ROWS
+from . import decoders, harness, images, strings
 
 CREDITS = {
     "XQuAD": "XQuAD, English (Artetxe et al. 2020)",
@@ -28,20 +27,40 @@ LIMITS = {
         "Free replies hold the answer nearly as often as from the text, but often in other words.",
         "At 4x it loses up to three in ten of the exact strings that the text gives, and at 16x more.",
     ],
+    "images": [
+        "It also reads images: give `compress` or `ask` a PIL image, which needs Pillow.",
+        "It was trained on 46 pictures. For text it is only calibrated, and has not been measured.",
+    ],
     "embeddings": [
-        "It keeps the words that SQuAD tends to ask for, and little else. On XQuAD at 4x it only equals truncation.",
+        "It keeps the words that SQuAD tends to ask for, with some of their context, and loses the others.",
         "It cannot rebuild its text, and loses most identifiers, amounts, code and table cells.",
     ],
 }
 
 
 def answers(carrier: str) -> dict[str, Any]:
+    shares = [(title, own) for title, rows in harness.recorded("shares").items() for own in rows.values()]
     return {
-        CREDITS.get(title, title) + f": {ROWS[name].title}": result
-        for title, rows in harness.recorded("shares").items()
-        for name, result in rows.items()
-        if result["carrier"] == carrier and "release" not in result
+        f"{CREDITS.get(title, title)}: `{carrier}`, {own['ratio']}x": {
+            key: x for key, x in own.items() if key != "leads"
+        }
+        for title, own in (*shares, *harness.recorded("embeddings")["sets"].items())
+        if own["carrier"] == carrier and "release" not in own
     }
+
+
+def on_pictures() -> dict[str, Any]:
+    found = harness.recorded("images")["quality"]
+    headings = {"f1": "Questions right, %", "share_of_full_text": "% of the whole image's"}
+    conditions = {
+        {"Memory, 8x": "memory", **images.TITLES}.get(name, name): {
+            heading: own[key] for key, heading in headings.items()
+        }
+        for name, own in found["conditions"].items()
+    }
+    setting = {"carrier": "kv", "ratio": 8, "dtype": "float32", "documents": found["pictures"]}
+    title = "Photographs from scikit-image (model-labelled), and drawn receipts, charts and pages"
+    return {title: setting | {"questions": found["questions"], "conditions": conditions}}
 
 
 def beside_the_text(model: PicCompressorModel) -> dict[str, Any]:
@@ -87,7 +106,7 @@ def main() -> None:
         write(model, results, limits)
     for folder in set(pic_compressor.CHECKPOINTS.values()) - {pic_compressor.DEFAULT_CHECKPOINT}:
         model = PicCompressorModel.from_pretrained(folder, dtype="bfloat16")
-        write(model, beside_the_text(model), [])
+        write(model, *((on_pictures(), LIMITS["images"]) if model.layout.vision else (beside_the_text(model), [])))
 
 
 def write(model: PicCompressorModel, results: dict[str, Any], limits: list[str]) -> None:

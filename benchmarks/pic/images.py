@@ -3,7 +3,6 @@
 import random
 import re
 import statistics
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +59,9 @@ def quality(checkpoint: str, each: int, folder: Path) -> dict[str, Any]:
     """The vision tower runs in bfloat16, once for each picture, and the decoder in float32."""
     chosen, looker = samples(each), PicCompressorModel.from_pretrained(checkpoint, dtype="bfloat16")
     images, model = [sample.image for sample in chosen], PicCompressorModel.from_pretrained(checkpoint)
-    for own in (looker, model):
-        vision: Any = own.layout.vision
-        seen = training.look_at(own, images + [vision.picture(image, is_split=False) for image in images], folder)
+    for reader in (looker, model):
+        vision: Any = reader.layout.vision
+        seen = training.look_at(reader, images + [vision.picture(image, is_split=False) for image in images], folder)
     rows, rng = [], random.Random(0)
     for sample, picture, shrunk in zip(tqdm(chosen), seen, seen[len(chosen) :], strict=False):
         rows.append({name: replies(model, sample, own) for name, own in contexts(model, picture, shrunk, rng).items()})
@@ -93,7 +92,7 @@ def speed(checkpoint: str, file: Path) -> dict[str, Any]:
 
     model.ask(question, model.compress("A text warms the kernels up."), 1)
     times = {"plain": meters.seconds(plain), "compress": meters.seconds(lambda: model.compress(image).save(file))}
-    times["stored"] = statistics.median(map(meters.seconds, [partial(stored)] * 5))
+    times["stored"] = statistics.median(map(meters.seconds, [stored] * 5))
     sizes = {"tokens": model.load_memory(file).num_tokens, "bytes": file.stat().st_size}
     return {name: round(own, 3) for name, own in times.items()} | sizes | {"threads": torch.get_num_threads()}
 

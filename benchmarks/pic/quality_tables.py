@@ -36,8 +36,8 @@ def means(result: dict[str, Any], metric: str = "f1", decimals: int = 1) -> dict
 
 def shares() -> str:
     sets, rows = recorded("shares"), []
-    for name, row in ROWS.items():
-        rows.append([row.title])
+    for name, ratio in ROWS.items():
+        rows.append([f"`kv`, {ratio}x"])
         for result in (own[name] for own in sets.values()):
             share = interval(result["conditions"]["memory"]["share_of_full_text"], 0)
             rows[-1] += ["{memory} / {full_text}".format(**means(result)), share + "*" * ("release" in result)]

@@ -1,25 +1,15 @@
 """The headline shares of full-text F1, on a set of questions. Rows that the file holds are kept."""
 
 from functools import partial
-from typing import NamedTuple
 
+from pic_compressor import PicCompressorModel
 from pic_compressor.data import load_passages
 from pic_compressor.evaluation import sample_passages
 from pic_compressor.evaluation.conditions import describe_setting
 
 from . import harness
 
-
-class Row(NamedTuple):
-    carrier: str
-    ratio: int
-
-    @property
-    def title(self) -> str:
-        return f"`{self.carrier}`, {self.ratio}x"
-
-
-ROWS = {"kv-4": Row("kv", 4), "kv-16": Row("kv", 16), "embeddings-4": Row("embeddings", 4)}
+ROWS = {"kv-4": 4, "kv-16": 16}  # ratios
 
 
 def main() -> None:
@@ -28,11 +18,11 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--questions", type=int, help="use this many fixed questions (default: all)")
     options = parser.parse_args()
-    passages, models = load_passages(options.data, "validation"), harness.both_carriers(options.model)
+    passages, model = load_passages(options.data, "validation"), PicCompressorModel.from_pretrained(options.model)
     passages = sample_passages(passages, options.questions) if options.questions else passages
     for name in options.rows:
         if name not in harness.load(options.json).get(options.name, {}):
-            model, ratio = models[ROWS[name].carrier], ROWS[name].ratio
+            ratio = ROWS[name]
             reads = {"memory": partial(model.compress, ratio=ratio), **harness.CONTROLS}
             scores = harness.scored(passages, {key: harness.answer(model, passages, own) for key, own in reads.items()})
             result = {**describe_setting(model, ratio), **harness.sizes(passages), "conditions": scores}

@@ -90,12 +90,10 @@ def scaling(model: PicCompressorModel, source: str) -> dict[str, Any]:
 def run(options: argparse.Namespace, keep: Callable[[dict[str, Any]], None]) -> None:
     """`keep` is given the results so far, after each length."""
     model = PicCompressorModel.from_pretrained(options.model, dtype=options.dtype, device_map=options.device)
-    shallow = PicCompressorModel.from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT, decoder=model.decoder)
     shorten, source = LlmLingua(model.layout.ids, 4, model.dtype, model.device), read_text(options.text)
     methods: dict[str, Any] = {
         "plain": lambda texts, ratio: contenders.plain(model, texts),
         "kv": partial(contenders.pic, model),
-        "embeddings": partial(contenders.pic, shallow),
         "LLMLingua-2": partial(contenders.lingua, model, shorten),
     }
     if options.kvpress_python:

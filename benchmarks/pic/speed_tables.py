@@ -10,7 +10,7 @@ from pic_compressor.model.results import interval
 from . import harness
 from .pages import table
 
-NAMES = {"plain": "Plain decoder", "kv": "PIC `kv`", "embeddings": "PIC `embeddings`"}
+NAMES = {"plain": "Plain decoder", "kv": "PIC `kv`"}
 CONTROLS = {"focus": "`kv` with `ask`'s focus", "no_context": "no context"}
 TOKENS = 8000
 

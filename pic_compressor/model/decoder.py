@@ -17,6 +17,7 @@ from .rotation import Rotation
 Step = Callable[[Tensor], Tensor]
 
 ARCHITECTURES = ("gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
+VISION_ARCHITECTURES = ("idefics3",)  # which the first SmolVLMs are
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}  # Phi-3's
 
@@ -204,7 +205,8 @@ def exact_frequencies(model: PreTrainedModel) -> Iterator[None]:
 def check_architecture(config: PreTrainedConfig, name: str) -> None:
     """Refuse, by name, a model on which PIC would compute something else than it promises."""
     if config.model_type not in ARCHITECTURES or getattr(config, "use_bidirectional_attention", False):
-        raise ValueError(f"{name} is a {config.model_type} model. PIC supports causal {', '.join(ARCHITECTURES)}.")
+        supported = f"causal {', '.join(ARCHITECTURES)}, and for images {', '.join(VISION_ARCHITECTURES)}"
+        raise ValueError(f"{name} is a {config.model_type} model. PIC supports {supported}.")
     if quantization := getattr(config, "quantization_config", None):
         method = (quantization if isinstance(quantization, dict) else quantization.to_dict()).get("quant_method")
         if (method := getattr(method, "value", method)) != "bitsandbytes":

@@ -26,6 +26,10 @@ def from_codes(codes: Tensor, steps: Tensor, bits: int) -> Tensor:
     return codes * steps
 
 
+def _spreads(squares: Tensor) -> Tensor:
+    return squares.sqrt().half().clamp(min=torch.finfo(torch.half).tiny)
+
+
 @dataclass(frozen=True, eq=False)
 class Levels:
     """What a memory's codes stand for.
@@ -35,7 +39,7 @@ class Levels:
 
     Attributes:
         peaks: laid out as the slots are, with 1 for their last dimension.
-        means, spreads: (layers × kv heads, 2, head size). An embeddings memory has neither.
+        means, spreads: (layers × kv heads, 2, head size). Embeddings have them in 4 bits alone, as (hidden,).
     """
 
     bits: int
@@ -48,9 +52,14 @@ class Levels:
         """`owners` is (layers, kv heads, slots), for a kv memory."""
         if bits not in HIGHEST:
             raise ValueError(f"A memory is quantised to 8 or 4 bits, not {bits}.")
-        if owners is None:
+        if owners is None and bits == 8:
             codes, peaks = to_codes(slots.float(), bits)
             return codes, cls(bits, peaks)
+        if owners is None:  # inner states, too, have a few numbers that are far larger than the rest
+            centred = slots.float() - (mean := slots.float().mean(dim=0).half())
+            spread = _spreads(centred.square().mean(dim=0))
+            codes, peaks = to_codes(centred / spread, bits)
+            return codes, cls(bits, peaks, mean, spread)
         cells, own = slots.float().movedim(1, 3), owners.long()
         counts = torch.bincount(own.flatten(), minlength=own.shape[0] * own.shape[1]).clamp(min=1)[:, None, None]
 
@@ -61,7 +70,7 @@ class Levels:
         means, spreads = head_means(cells).half(), None
         cells = cells - means[own]
         if bits == 4:
-            spreads = head_means(cells.square()).sqrt().half().clamp(min=torch.finfo(torch.half).tiny)
+            spreads = _spreads(head_means(cells.square()))
             cells = cells / spreads[own]
         codes, peaks = (x.movedim(3, 1).contiguous() for x in to_codes(cells, bits))
         return codes, cls(bits, peaks, means, spreads)
@@ -69,7 +78,7 @@ class Levels:
     def decode(self, codes: Tensor, owners: Tensor | None) -> Tensor:
         slots = from_codes(codes, self.steps, self.bits)
         if owners is None:
-            return slots
+            return slots if self.means is None or self.spreads is None else slots * self.spreads + self.means
         means, spreads = (own[owners.long()].movedim(3, 1) for own in self.frames.unbind(1))
         return torch.addcmul(means, slots, spreads).contiguous()
 

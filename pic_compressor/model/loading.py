@@ -16,10 +16,10 @@ from transformers import (
 from transformers.utils import cached_file, extract_commit_hash
 
 from .configuration_pic import PicCompressorConfig
-from .decoder import check_architecture, check_placement
+from .decoder import VISION_ARCHITECTURES, check_architecture, check_placement
 from .layout import Layout
 from .reader import Reader
-from .vision import VISION_ARCHITECTURES, Vision, language_model, tower_of
+from .vision import Vision, language_model, tower_of
 
 # What a checkpoint's `from_pretrained` passes on. Its `revision` and `subfolder` are its own.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")

@@ -31,7 +31,7 @@ def training_losses(
             own = [tensor[rows] for tensor in tokens]
             states: list[Tensor] = []
             read = [contexts[row] for row in rows]
-            hidden, targets = predict(model, read, *own, states if model.compressor.taught_layers else None)
+            hidden, targets = predict(model, read, *own, states=states if model.compressor.taught_layers else None)
             if is_taught:
                 with torch.no_grad():
                     targets, _ = predict(model, [context[row] for row in rows], *own)
@@ -45,6 +45,7 @@ def predict(
     input_ids: Tensor,
     branch_ids: Tensor,
     labels: Tensor,
+    *,
     states: list[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The decoder's last state just before each labelled token, and those tokens.

@@ -10,6 +10,7 @@ if is_vision_available():
     from PIL import Image, ImageOps
 
 MAX_PIXELS = 120_000_000
+WHITES = (1, 255, 4095, 65535)  # of floats, and of 8, 12 and 16 bits, whatever holds them
 LIGHT = 230  # what is drawn in no darker grey would vanish on white
 
 
@@ -32,8 +33,8 @@ def to_rgb(image: Any, longest_side: int, name: str = "The image") -> Any:
         raise ValueError(f"{name} is damaged: {error}") from error
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-        low, high = min(levels.min(), 0), levels.max()
-        image = Image.fromarray(((levels - low) * (255 / (high - low or 1))).round().astype(np.uint8))
+        low, high = min(levels.min(), 0), next((white for white in WHITES if white >= levels.max()), levels.max())
+        image = Image.fromarray(((levels - low) * (255 / (high - low))).round().astype(np.uint8))
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
     if image.mode == "RGB":

@@ -17,7 +17,6 @@ from transformers.utils import is_vision_available
 from .pixels import to_rgb
 from .segments import Segment, Tokens
 
-VISION_ARCHITECTURES = ("idefics3", "smolvlm")
 NEEDS_PILLOW = "Images need the images extra: pip install 'brillm-pic[images]'."
 SALIENCE = 5.0  # of every token of a picture: that of an ordinary word
 
@@ -70,7 +69,7 @@ class Picture(Tokens):
         steps = inputs["pixel_values"][:, seen:].split(1 if tower.device.type == "cpu" else tiles, dim=1)
         for pixels in tqdm(steps, desc="Looking", delay=3, leave=False, disable=None):
             with torch.no_grad():
-                self.features.append(tower.get_image_features(pixels.to(tower.device)).pooler_output[0])
+                self.features.append(torch.cat([*tower.get_image_features(pixels.to(tower.device)).pooler_output]))
             yield
 
     @property

@@ -106,7 +106,7 @@ class Writer(nn.Module):
 
     def _plan(self, drafts: list[Draft]) -> list[list[tuple[Draft, Segment]]]:
         """The batches. A segment that attends to the memory before it waits for that, beside other texts' segments."""
-        pictures = [[(draft, *draft.segments)] for draft in drafts if isinstance(draft.tokens, Picture)]
+        pictures = [[(draft, draft.segments[0])] for draft in drafts if isinstance(draft.tokens, Picture)]
         drafts = [draft for draft in drafts if not isinstance(draft.tokens, Picture)]
         rounds = [[(draft, segment) for draft in drafts for segment in draft.segments]]
         if self.context_slots:

@@ -64,7 +64,8 @@ class ExampleStream(Dataset[Example]):
 
     def _group(self, index: int, size: int, rng: random.Random) -> list[Passage]:
         turn, place = divmod(index, len(self.order))
-        group = [self.planter.swap(own) if turn else own for own in self.passages[self.order[place] :][:size]]
+        first = self.order[place]
+        group = [self.planter.swap(own) if turn else own for own in self.passages[first : first + size]]
         return [self.planter(own) if rng.random() < self.mix.planted else own for own in group]
 
     def _excerpt(self, segments: int, rng: random.Random) -> str:

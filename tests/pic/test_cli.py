@@ -229,7 +229,7 @@ def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
     small += " --warmup_steps 1 --prompt_steps 1 --eval_size 0 --rarity_data a.txt --fp16 false --compressor_layers 2"
     for stage in stages:
         recipe = RECIPES / f"{stage}.yaml"
-        data = "qa.jsonl" if re.search("objective: (qa|prompt)", recipe.read_text()) else "book.txt"
+        data = "qa.jsonl" if re.search("objective: (qa|mixed|prompt)", recipe.read_text()) else "book.txt"
         flags = small if "carrier: embeddings" in recipe.read_text() else small.removesuffix("--compressor_layers 2")
         if "360m" in stage:  # it starts from a decoder, which is calibrated as from_decoder does
             flags += f" --init_from {base}"

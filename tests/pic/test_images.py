@@ -139,8 +139,7 @@ def test_what_cannot_read_images_says_so(model, vlm, seeing):
 
 
 def test_every_kind_of_file_gives_the_same_pixels():
-    grey = noise().convert("L")
-    grey.putpixel((0, 0), 255)
+    grey = noise().convert("L").point(lambda level: level // 2)
     clean, turned = opened(saved(grey.convert("RGB"))), Image.Exif()
     turned[0x0112] = 6
     ink = Image.merge("LA", [Image.new("L", grey.size), grey.point(lambda level: 255 - level)])

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from pic_compressor import Memory
 from pic_compressor.model.focus import Finder, excerpt
-from pic_compressor.model.levels import from_codes, to_codes
+from pic_compressor.model.levels import Levels, from_codes, to_codes
 
 from . import tiny
 
@@ -68,3 +68,11 @@ def test_cells_are_placed_once_and_go_with_their_memory(base):
     del memory
     gc.collect()
     assert held() is None
+
+
+@pytest.mark.parametrize("slots", [1, 40])
+def test_a_few_large_numbers_of_embeddings_do_not_take_the_others_levels(slots):
+    states = torch.randn(slots, 64, generator=torch.manual_seed(0))
+    states[:, 3] = 60 + 20 * states[:, 3]
+    codes, levels = Levels.encode(states, None, 4)
+    assert (levels.decode(codes, None) - states)[:, 4:].abs().max() < 0.4

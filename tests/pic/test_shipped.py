@@ -5,13 +5,16 @@ import runpy
 from pathlib import Path
 
 import pytest
+import skimage
 import torch
+from PIL import Image
 from transformers import AutoModel, Qwen2Config, Qwen2ForCausalLM
 
 import pic_compressor
 from pic_compressor import PicCompressorModel
 from pic_compressor.model.hub import save_card
 
+from .serving import served
 from .test_compress import AWKWARD
 
 pytestmark = pytest.mark.usefixtures("one_decoder")
@@ -71,13 +74,35 @@ def test_checkpoints_are_small_and_their_cards_are_current_and_run(folder, tmp_p
 @pytest.mark.parametrize("name", pic_compressor.CHECKPOINTS)
 def test_each_named_checkpoint_is_for_its_decoder_and_has_its_figures(name):
     config = pic_compressor.PicCompressorConfig.from_pretrained(folder := pic_compressor.CHECKPOINTS[name])
-    assert name in config.base_model.lower() and config.base_revision and config.focus_heads
-    assert "XQuAD" in (ROOT / "model_cards" / f"pic-{Path(folder).name}.md").read_text()
+    sees = folder == pic_compressor.IMAGE_CHECKPOINT
+    assert name in config.base_model.lower() and config.base_revision and bool(config.focus_heads) != sees
+    assert ("Photographs" if sees else "XQuAD") in (ROOT / "model_cards" / f"pic-{Path(folder).name}.md").read_text()
 
 
 def test_the_360m_checkpoint_answers_from_its_memory():
     model = AutoModel.from_pretrained(pic_compressor.CHECKPOINTS["smollm2-360m"], dtype="bfloat16")
     assert "1987" in model.ask("When was the ferry built?", model.compress(FERRY))
+
+
+def test_the_images_page_runs_on_a_real_photograph(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(skimage.data.chelsea()[70:180]).save("photo.jpg")  # a strip has few tiles
+    exec("\n".join(snippets(ROOT / "docs" / "pic-images.md")), scope := {})
+    assert "cat" in scope["answer"].lower() and len(scope["memory"]) == -(-scope["memory"].num_tokens // 8)
+
+
+def test_embeddings_are_focused_stored_and_served(shipped, tmp_path):
+    model = AutoModel.from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT)
+    text, question = (ROOT / "examples" / "lighthouse_railway.md").read_text()[:4500], "When was the company founded?"
+    memory = model.compress(text)
+    assert sum(map(len, model.focus(question, memory).context)) < len(memory) / 2
+    assert model.ask(question, memory) == "1871"
+    store = pic_compressor.MemoryStore(tmp_path, model)
+    store.add("railway", text)
+    assert store.ask(question, read="memory").text == "1871"
+    with served(model) as server:
+        reply = server.chat([text[:2000], question], max_tokens=24)
+    assert reply.usage.prompt_tokens_details.compressed_tokens > 300 and "1871" in reply.choices[0].message.content
 
 
 def test_a_memory_survives_a_change_of_dtype(shipped, tmp_path):
