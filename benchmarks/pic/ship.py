@@ -4,16 +4,16 @@ import argparse
 import shutil
 from pathlib import Path
 
-import pic_compressor
+from pic_compressor_cli.inputs import SHIPPED
 
 FILES = ("config.json", "model.safetensors", "run.json", "README.md")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="the folder that its recipe wrote")
-    parser.add_argument("name", choices=pic_compressor.CHECKPOINTS)
+    parser.add_argument("name", choices=SHIPPED)
     options = parser.parse_args()
-    folder = Path(pic_compressor.CHECKPOINTS[options.name])
+    folder = Path(SHIPPED[options.name])
     folder.mkdir(exist_ok=True)
     for name in FILES:
         shutil.copyfile(options.run / name, folder / name)

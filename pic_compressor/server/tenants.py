@@ -112,7 +112,7 @@ class Tenant:
     def _picture(self, given: ImageUrl) -> Picture:
         """Only inline data is read, so that no client can make the server open an address or a file."""
         if (vision := self.prompter.layout.vision) is None:
-            raise Refusal(400, "This server's model reads no images.", "unsupported_parameter", "image_url")
+            raise Refusal(400, "This model takes no image_url parts.", "unsupported_parameter", "image_url")
         if not (start := INLINE.match(given.url)):
             raise Refusal(400, "An image must be inline, as data:image/...;base64,...", "invalid_value", "image_url")
         try:
