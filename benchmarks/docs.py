@@ -36,7 +36,9 @@ PAGES: dict[str, Callable[[], dict[str, str]]] = {
     "pic-chat.md": store_tables.chat,
     "pic-serving.md": serving_tables.tables,
     "pic-long-texts.md": focus_tables.tables,
-    "../README.md": lambda: quality_tables.headlines() | speed_tables.headline() | llama_cpp_tables.headline(),
+    "../README.md": lambda: (
+        quality_tables.headlines() | speed_tables.headline() | llama_cpp_tables.headline() | images.headline()
+    ),
 }
 
 

@@ -149,10 +149,11 @@ def speeds() -> dict[str, str]:
         f"{min(memory['stored']) / min(plain['stored']):.0f} times sooner, as slots must still be read."
     )
     each = [
-        f"{own['tokens_per_second']:.0f} tokens a second in {dtype} ({own['share_of_limit']:.0%} of that dtype's limit)"
+        f"{own['tokens_per_second']:.0f} tokens a second in {dtype} ({own['share_of_limit']:.0%} of its limit)"
         for dtype, own in rates.items()
     ]
-    trained = f"With {rates['float32']['threads']} CPU thread, the recipe trains on {', and '.join(each)}."
+    trained = f"With {rates['float32']['threads']} CPU threads, the recipe trains on {', and '.join(each)}. "
+    trained += "The limit is the best rate of one large matrix product; attention and adapters count as no work."
     return {"reading": prose(reading), "rates": prose(trained)}
 
 

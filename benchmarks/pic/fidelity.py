@@ -26,7 +26,7 @@ from . import harness, strings
 Reads = dict[str, Callable[[list[str]], Any]]  # texts -> what the decoder reads of each
 
 PARTS = ("replies", "language", "strings")
-READS = ("no_context", "kv 4", "kv 16", "embeddings 4", "truncation")  # each beside the full text
+READS = ("no_context", "kv 4", "kv 16", "truncation")  # each beside the full text
 REPLY_TOKENS = 40
 REPLY_DOCUMENTS = 4  # in a batch
 SEGMENTS = 32
@@ -122,12 +122,11 @@ def main() -> None:
     options = parser.parse_args()
     if "language" in options.parts and not options.texts:
         parser.error("Give --texts, or leave language out of --parts.")
-    model, shallow = harness.both_carriers(options.model).values()
+    model = PicCompressorModel.from_pretrained(options.model)
     reads: Reads = {
         **harness.CONTROLS,
         "kv 4": partial(model.compress, ratio=4),
         "kv 16": partial(model.compress, ratio=16),
-        "embeddings 4": partial(shallow.compress, ratio=4),
         "truncation": lambda texts: [truncate(model, text, 4) for text in texts],
     }
     reads = {name: reads[name] for name in ("full_text", *options.reads)}

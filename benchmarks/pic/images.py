@@ -90,7 +90,7 @@ def speed(checkpoint: str, file: Path) -> dict[str, Any]:
         memory = model.load_memory(file)
         model.generate(**model.prepare_inputs([{"role": "user", "content": [memory, question]}]), max_new_tokens=1)
 
-    model.ask(question, model.compress("A text warms the kernels up."), 1)
+    model.ask(question, model.compress(vision.picture(image, is_split=False)), 1)  # every first call is paid
     times = {"plain": meters.seconds(plain), "compress": meters.seconds(lambda: model.compress(image).save(file))}
     times["stored"] = statistics.median(map(meters.seconds, [stored] * 5))
     sizes = {"tokens": model.load_memory(file).num_tokens, "bytes": file.stat().st_size}
@@ -121,6 +121,17 @@ def tables() -> dict[str, str]:
         f"{times['bytes'] / 1e6:.1f} MB."
     )
     return {"images": f"{table(header, rows)}\n\n{sizes}", "image-speed": prose(timed)}
+
+
+def headline() -> dict[str, str]:
+    found, times = (harness.recorded("images")[part] for part in ("quality", "speed"))
+    near, far, shrunk = (found["conditions"][name]["f1"]["mean"] for name in ("Memory, 8x", "Memory, 32x", "shrunk"))
+    text = (
+        f"From an image's memory SmolVLM answers {near:.0f}% of {found['questions']} questions at 8x and {far:.0f}% at "
+        f"32x; from the image {found['conditions']['full_text']['f1']['mean']:.0f}%, and from it shrunk to one tile "
+        f"{shrunk:.0f}%. Stored, the first token comes {times['plain'] / times['stored']:.0f} times sooner."
+    )
+    return {"images": prose(text)}
 
 
 def main() -> None:

@@ -22,7 +22,6 @@ READS = {
     "full_text": "Text",
     "kv 4": "`kv`, 4x",
     "kv 16": "`kv`, 16x",
-    "embeddings 4": "`embeddings`, 4x",
     "truncation": "Truncation, 4x",
     "no_context": "Nothing",
 }
