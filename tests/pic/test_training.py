@@ -147,12 +147,13 @@ def test_activation_checkpointing_saves_memory_and_changes_nothing(base, model, 
 def test_training_lowers_the_loss_and_leaves_the_decoder_alone(base, model, objective, tmp_path):
     model = tiny.make_model(base, trained=False, carrier=model.config.carrier)
     rows, fingerprint = examples(model, objective)[:4], model.fingerprint
+    model.train(model.config.form == "states")  # whose loss has its matching term only in training
     before = model(**PicCollator()(rows)).loss.item()
     settings = dict(
         bf16=True, activation_checkpointing=True, warmup_steps=0.1, train_sampling_strategy="group_by_length"
     )
     PicTrainer(model, arguments(tmp_path, max_steps=12, learning_rate=3e-3, **settings), train_dataset=rows).train()
-    assert model.eval()(**PicCollator()(rows)).loss.item() < 0.99 * before
+    assert model(**PicCollator()(rows)).loss.item() < 0.99 * before
     assert model.fingerprint == fingerprint
 
 
