@@ -68,6 +68,8 @@ def is_about(chat: Chat, name: str) -> bool:
     given, held = chat.model.compress(given, chat.ratio) if is_image(given) else given, chat.document
     if not (isinstance(given, Memory) and isinstance(held, Memory)):
         return given == held
+    if held.spans[-1][1]:
+        return given.spans == held.spans
     first, second = (own.dequantize().slots.cpu().float() for own in (given, held))
     # Images have no characters to compare, and another thread count may choose a few other cells.
     return given.spans == held.spans and bool(first.norm().isclose(second.norm(), rtol=1e-4))

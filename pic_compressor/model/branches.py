@@ -10,7 +10,7 @@ from .cache import MemoryCache, Part
 from .memory import Memory
 from .packing import Packing
 from .passes import Observer, Pass
-from .reader import Reader
+from .reader import Reader, is_kv
 
 # In a batch's `branch_ids`. Branches count from 1.
 STEM = 0
@@ -61,7 +61,7 @@ def read_trees(
     With gradients and without kv memories, a tree is one row under a mask, and `observe` sees all of it but the sink.
     """
     reader.check(contexts, [tree.height for tree in trees])
-    has_cells = any(isinstance(part, Memory) and part.carrier == "kv" for parts in contexts for part in parts)
+    has_cells = any(is_kv(part) for parts in contexts for part in parts)
     if has_cells or not torch.is_grad_enabled():
         return reader.read(*open_trees(reader, embed, contexts, trees))[wanted]
     pieces: list[Tensor] = []

@@ -46,8 +46,8 @@ def calibrate(model: Any, data: Any = None) -> None:
     if model.config.form != "selected":
         raise ValueError("Calibration chooses among keys and values: it needs carrier='kv' and form='selected'.")
     given = [] if data is None else [data] if isinstance(data, str) or is_image(data) else list(data)
-    images = [item for item in given if is_image(item) or isinstance(item, Picture)]
-    texts = [item for item in given if not (is_image(item) or isinstance(item, Picture))]
+    images = [item for item in given if _is_picture(item)]
+    texts = [item for item in given if not _is_picture(item)]
     samples = None if data is None or (images and not texts) else _cut_samples(model, texts)
     if model.layout.vision and not images:
         images = [drawing.image for drawing in draw(DRAWINGS)]
@@ -66,6 +66,10 @@ def calibrate(model: Any, data: Any = None) -> None:
     source = "text that the decoder wrote" if samples is None else None
     sizes = {"tokens": int(facts["tokens"]), **({"pictures": len(pictures)} if pictures else {})}
     record_stage(model, {"objective": "calibration", "data": source, **sizes})
+
+
+def _is_picture(item: Any) -> bool:
+    return is_image(item) or isinstance(item, Picture)
 
 
 def _apply(model: Any, fitted: dict[str, Tensor]) -> None:

@@ -134,7 +134,7 @@ class Reader:
         for insertions in rows:
             shifts = accumulate((len(part) for _, part in insertions), initial=0)
             placed = tuple(
-                (at + shift, part) for (at, part), shift in zip(insertions, shifts, strict=False) if _is_kv(part)
+                (at + shift, part) for (at, part), shift in zip(insertions, shifts, strict=False) if is_kv(part)
             )
             skips = tuple((at + len(memory), memory.num_tokens - len(memory)) for at, memory in placed)
             opened.append(Row(tuple(insertions), contexts=(contexts.setdefault(placed, len(contexts)),), skips=skips))
@@ -217,7 +217,7 @@ class Reader:
             layer.hold(*(x.expand(rows, -1, -1, -1) for x in (states.keys, states.values)))
 
 
-def _is_kv(part: Part) -> TypeGuard[Memory]:
+def is_kv(part: Part) -> TypeGuard[Memory]:
     return isinstance(part, Memory) and part.carrier == "kv"
 
 
@@ -233,7 +233,7 @@ class _Line:
     def of(cls, parts: Sequence[tuple[int, Part, bool]], keep: int | None) -> "_Line":
         line = cls([], [], [])
         for position, part, is_given in parts:
-            if not _is_kv(part):  # its cells are in the cache already
+            if not is_kv(part):  # its cells are in the cache already
                 line.pieces.append(part.embeddings if isinstance(part, Memory) else part)
                 line.positions.extend(range(position, position + len(part)))
                 line.wanted.extend([is_given] * len(part))
