@@ -8,10 +8,10 @@ from transformers.pipelines import PIPELINE_REGISTRY
 from .integrations.vllm import prompt_embeds
 from .kernels.backend import compile_stack
 from .model.configuration_pic import PicCompressorConfig
-from .model.memory import Memory
+from .model.decoder.reader import Reader
+from .model.memory.memory import Memory
 from .model.modeling_pic import PicCompressorModel
 from .model.pipeline_pic import TASK, PicQuestionAnsweringPipeline
-from .model.reader import Reader
 from .store import MemoryStore
 from .tasks.chat import Chat
 from .tasks.summaries import summarize

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .model.memory import Memory
+from .model.memory.memory import Memory
 
 ALIKE = 0.8
 

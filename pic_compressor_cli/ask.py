@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from pic_compressor import Memory, MemoryStore, PicCompressorModel
+from pic_compressor.model.decoder.window import check_sizes
 from pic_compressor.model.focus import LONG_TOKENS, is_long
-from pic_compressor.model.segments import count_slots
-from pic_compressor.model.window import check_sizes
+from pic_compressor.model.inputs.segments import count_slots
 from pic_compressor.store import Answer
 from pic_compressor.store.search import words_decide
 from pic_compressor.tasks.messages import is_general

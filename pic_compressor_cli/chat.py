@@ -5,9 +5,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from pic_compressor import Chat, Memory, MemoryStore
-from pic_compressor.model.pixels import is_image
-from pic_compressor.model.saving import claim
-from pic_compressor.model.tensor_file import check_destination
+from pic_compressor.model.hub.saving import claim
+from pic_compressor.model.inputs.pixels import is_image
+from pic_compressor.model.memory.tensor_file import check_destination
 from pic_compressor.store.folders import is_store
 
 from .index import name_sources, read_folder

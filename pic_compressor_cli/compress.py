@@ -1,7 +1,7 @@
 """`pic-compressor compress`"""
 
 from pic_compressor import Memory
-from pic_compressor.model.tensor_file import check_destination
+from pic_compressor.model.memory.tensor_file import check_destination
 
 from .inputs import compress_inputs, load_model, read_inputs
 from .options import CompressOptions

@@ -11,11 +11,11 @@ from pic_compressor.evaluation import (
     sample_passages,
 )
 from pic_compressor.evaluation.answers import check_cache
-from pic_compressor.model.card import CARD_NAME, RECORD_NAME
-from pic_compressor.model.checkpoint_folder import check_names, read_json
-from pic_compressor.model.hub import save_card
-from pic_compressor.model.results import table
-from pic_compressor.model.saving import check_replaceable, replacing
+from pic_compressor.model.hub.card import CARD_NAME, RECORD_NAME
+from pic_compressor.model.hub.card_tables import table
+from pic_compressor.model.hub.checkpoint_folder import check_names, read_json
+from pic_compressor.model.hub.checkpoints import save_card
+from pic_compressor.model.hub.saving import check_replaceable, replacing
 
 from . import sources
 from .inputs import load_model

@@ -1,7 +1,7 @@
 """`pic-compressor export`"""
 
 from pic_compressor import prompt_embeds
-from pic_compressor.model.tensor_file import check_destination, write_tensors
+from pic_compressor.model.memory.tensor_file import check_destination, write_tensors
 
 from .inputs import compress_inputs, load_model, read_inputs
 from .options import ExportOptions

@@ -14,8 +14,8 @@ import pic_compressor
 from pic_compressor import Memory, PicCompressorConfig, PicCompressorModel
 from pic_compressor.files import load_stream, noted_text, shown
 from pic_compressor.formats.images import is_image_file, load_image
-from pic_compressor.model.pixels import is_image
-from pic_compressor.model.saving import draft_folder
+from pic_compressor.model.hub.saving import draft_folder
+from pic_compressor.model.inputs.pixels import is_image
 
 from .makers import made_with
 from .options import ModelOptions

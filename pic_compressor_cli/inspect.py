@@ -1,6 +1,6 @@
 """`pic-compressor inspect`"""
 
-from pic_compressor.model.saving import check_replaceable
+from pic_compressor.model.hub.saving import check_replaceable
 from pic_compressor.similarity import statistics
 from pic_compressor.tasks.inspection import PICTURE, describe, draw, inspect, is_inspection
 from pic_compressor.tasks.regions import draw_regions, find_regions

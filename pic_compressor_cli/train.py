@@ -12,10 +12,10 @@ from pic_compressor import PicCompressorConfig, PicCompressorModel, training
 from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
 from pic_compressor.model.calibration import CALIBRATED_SETTINGS, calibrate
-from pic_compressor.model.card import round_weights
-from pic_compressor.model.checkpoint_folder import is_checkpoint
-from pic_compressor.model.hub import check_destination, public_config, save_card
-from pic_compressor.model.results import table
+from pic_compressor.model.hub.card import round_weights
+from pic_compressor.model.hub.card_tables import table
+from pic_compressor.model.hub.checkpoint_folder import is_checkpoint
+from pic_compressor.model.hub.checkpoints import check_destination, public_config, save_card
 from pic_compressor.training.resuming import (
     SETTINGS_NAME,
     check_checkpoints,

@@ -12,7 +12,7 @@ from tqdm.auto import trange
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from pic_compressor.data import Passage, Question
-from pic_compressor.model.layout import QUESTION_LEAD
+from pic_compressor.model.inputs.layout import QUESTION_LEAD
 from pic_compressor.model.modeling_pic import REBUILD_START
 
 TOPIC_WORDS = "colour town year owner metal price river animal"

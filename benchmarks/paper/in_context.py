@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from pic_compressor import PicCompressorModel
 from pic_compressor.data import Question, load_passages
 from pic_compressor.evaluation.report import Scores, summarize
-from pic_compressor.model.branches import Tree, open_trees
-from pic_compressor.model.cache import Part
+from pic_compressor.model.attention.cache import Part
+from pic_compressor.model.decoder.branches import Tree, open_trees
+from pic_compressor.model.inputs.segments import count_slots
 from pic_compressor.model.losses import token_losses
-from pic_compressor.model.segments import count_slots
 
 SHOTS = 4
 GROUP = 20  # problems that share one draw of demonstrations

@@ -10,7 +10,7 @@ from transformers import AutoModel
 from pic_compressor import PicCompressorModel
 from pic_compressor.data import Passage, hold_out_passages, load_passages
 from pic_compressor.evaluation import join_passages, sample_passages
-from pic_compressor.model import segments
+from pic_compressor.model.inputs import segments
 
 from . import harness
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import pic_compressor
 from pic_compressor import PicCompressorModel
-from pic_compressor.model.card import current_record
-from pic_compressor.model.hub import save_card
+from pic_compressor.model.hub.card import current_record
+from pic_compressor.model.hub.checkpoints import save_card
 
 from . import decoders, harness, images, strings
 

@@ -15,10 +15,10 @@ from transformers import AutoModel
 from pic_compressor import Chat, PicCompressorModel
 from pic_compressor.data import Conversation, hold_out_conversations, load_conversations
 from pic_compressor.evaluation.report import summarize
-from pic_compressor.model.branches import Tree
-from pic_compressor.model.cache import MemoryCache, Part
+from pic_compressor.model.attention.cache import MemoryCache, Part
+from pic_compressor.model.decoder.branches import Tree
+from pic_compressor.model.inputs.segments import Tokens
 from pic_compressor.model.losses import token_losses
-from pic_compressor.model.segments import Tokens
 
 from . import harness
 from .meters import cache_bytes, seconds

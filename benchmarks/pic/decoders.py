@@ -12,7 +12,7 @@ from pic_compressor.evaluation.answers import answer_scores
 from pic_compressor.evaluation.conditions import truncate
 from pic_compressor.evaluation.metric import words
 from pic_compressor.evaluation.report import summarize
-from pic_compressor.model.results import interval
+from pic_compressor.model.hub.card_tables import interval
 
 from . import harness, strings
 from .fidelity import holds

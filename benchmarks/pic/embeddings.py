@@ -21,9 +21,9 @@ from pic_compressor.evaluation.answers import answer_scores
 from pic_compressor.evaluation.conditions import describe_setting, truncate
 from pic_compressor.evaluation.report import summarize
 from pic_compressor.files import read_text
-from pic_compressor.model.batch import SegmentBatch
-from pic_compressor.model.results import interval
-from pic_compressor.model.segments import count_slots
+from pic_compressor.model.hub.card_tables import interval
+from pic_compressor.model.inputs.segments import count_slots
+from pic_compressor.model.writers.batch import SegmentBatch
 
 from . import contenders, harness, speed
 from .pages import prose, table

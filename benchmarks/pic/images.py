@@ -13,8 +13,8 @@ from tqdm.auto import tqdm
 import pic_compressor
 from pic_compressor import Memory, PicCompressorModel, training
 from pic_compressor.evaluation.report import summarize
-from pic_compressor.model.branches import Tree
-from pic_compressor.model.results import interval
+from pic_compressor.model.decoder.branches import Tree
+from pic_compressor.model.hub.card_tables import interval
 
 from . import harness, meters
 from .pages import prose, table

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 import pic_compressor
 from pic_compressor import Memory, PicCompressorModel
 from pic_compressor.files import read_text
-from pic_compressor.model.layout import INSTRUCTION, QUESTION_LEAD
+from pic_compressor.model.inputs.layout import INSTRUCTION, QUESTION_LEAD
 
 from . import harness, speed
 from .contenders import ENDLESS, QUESTION, Clock

@@ -18,7 +18,7 @@ from pic_compressor.data import Passage, load_passages
 from pic_compressor.evaluation import sample_passages
 from pic_compressor.evaluation.answers import MAX_NEW_TOKENS
 from pic_compressor.evaluation.metric import overlap, words
-from pic_compressor.model.generation import AnswerEnd
+from pic_compressor.model.decoder.generation import AnswerEnd
 
 from . import harness, meters, speed
 from .kvpress_peer import KvPress

@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from pic_compressor.evaluation.report import summarize
-from pic_compressor.model.results import interval
+from pic_compressor.model.hub.card_tables import interval
 
 from . import harness, plot
 from .pages import prose, table

@@ -9,7 +9,7 @@ from pic_compressor.data import load_passages
 from pic_compressor.evaluation import sample_passages
 from pic_compressor.evaluation.answers import answer_scores
 from pic_compressor.evaluation.report import summarize
-from pic_compressor.model.results import interval
+from pic_compressor.model.hub.card_tables import interval
 
 from . import harness
 from .pages import prose, table

@@ -9,8 +9,8 @@ from transformers import AutoModel
 import pic_compressor
 from pic_compressor.data import load_passages
 from pic_compressor.evaluation import default_cache, evaluate_answers, join_passages, sample_passages
-from pic_compressor.model.hub import save_card
-from pic_compressor.model.results import table
+from pic_compressor.model.hub.card_tables import table
+from pic_compressor.model.hub.checkpoints import save_card
 
 from .llmlingua import LlmLingua
 

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 
 from pic_compressor import PicCompressorModel
 from pic_compressor.data import Passage, Question, load_passages
-from pic_compressor.model.layout import INSTRUCTION, QUESTION_LEAD
+from pic_compressor.model.inputs.layout import INSTRUCTION, QUESTION_LEAD
 
 from . import harness, speed
 from .serving_clients import chat_body, ours, started, stream

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pic_compressor.model.results import interval
+from pic_compressor.model.hub.card_tables import interval
 
 from . import harness, pages
 

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 import pic_compressor
 from pic_compressor import PicCompressorModel
 from pic_compressor.files import read_text
-from pic_compressor.model.products import convolve
+from pic_compressor.model.decoder.products import convolve
 
 from . import contenders
 from .costs import OTHER_MODELS, Sizes

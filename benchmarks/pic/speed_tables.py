@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from pic_compressor.model.results import interval
+from pic_compressor.model.hub.card_tables import interval
 
 from . import harness
 from .pages import table

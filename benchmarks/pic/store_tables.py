@@ -1,6 +1,6 @@
 """The figures in the pages on the store and on chat."""
 
-from pic_compressor.model.results import interval
+from pic_compressor.model.hub.card_tables import interval
 
 from . import harness
 from .pages import table

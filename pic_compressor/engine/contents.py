@@ -7,10 +7,10 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..model.memory import Memory
+from ..model.inputs.segments import PARAGRAPH_END, SENTENCE_END, count_slots, text_edges
+from ..model.inputs.vision import Picture
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
-from ..model.segments import PARAGRAPH_END, SENTENCE_END, count_slots, text_edges
-from ..model.vision import Picture
 
 LONG_TOKENS = 128  # shorter content stays text
 TAIL_TOKENS = 128  # the most that stays text at the end of a prompt

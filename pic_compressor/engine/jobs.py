@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..model.branches import embed_part
-from ..model.cache import MemoryCache, Text
-from ..model.memory import Memory
+from ..model.attention.cache import MemoryCache, Text
+from ..model.decoder.branches import embed_part
+from ..model.decoder.reader import Insertions
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
-from ..model.reader import Insertions
 from .contents import ContentCache, Piece
 from .prompts import Prompt
 from .replies import Sampling, Update

@@ -8,11 +8,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ..model.memory import Memory
+from ..model.decoder.window import check_sizes
+from ..model.inputs.segments import Tokens, check_ratio, count_slots
+from ..model.inputs.vision import Picture
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
-from ..model.segments import Tokens, check_ratio, count_slots
-from ..model.vision import Picture
-from ..model.window import check_sizes
 from .contents import ContentCache, Piece, split
 
 Item = str | Piece | Memory

@@ -14,7 +14,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..model.layout import Layout
+from ..model.inputs.layout import Layout
 
 MIN_TEMPERATURE = 1e-5  # below it, logits overflow, and the choice is the greedy one anyway
 BROKEN = "\ufffd"  # what the first bytes of a character decode to

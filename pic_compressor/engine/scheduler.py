@@ -12,7 +12,7 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
-from ..model.cache import MemoryCache
+from ..model.attention.cache import MemoryCache
 from ..model.modeling_pic import PicCompressorModel
 from .jobs import Job
 from .replies import Reply, Update

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..model.cache import MemoryCache, Row, Shared
+from ..model.attention.cache import MemoryCache, Row, Shared
 
 LONG_COLUMNS = 256  # a longer prompt becomes shared cells, so that no other row is padded to its length
 

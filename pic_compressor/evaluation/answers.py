@@ -13,10 +13,10 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 
 from ..data import Passage
-from ..model.memory import Memory
+from ..model.hub.card_tables import CONDITIONS
+from ..model.hub.saving import check_replaceable
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import Context, PicCompressorModel
-from ..model.results import CONDITIONS
-from ..model.saving import check_replaceable
 from .conditions import conditions, describe_setting
 from .metric import AnswerMatch
 from .report import Scores, summarize

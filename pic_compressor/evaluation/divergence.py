@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..model.branches import IGNORE
+from ..model.decoder.branches import IGNORE
+from ..model.hub.card_tables import CONDITIONS
 from ..model.losses import token_losses
 from ..model.modeling_pic import PicCompressorModel
 from ..model.objective import predict
-from ..model.results import CONDITIONS
 from ..training.examples import Mix, PicCollator, distillation_examples
 from .conditions import conditions, describe_setting
 from .report import Scores, summarize

@@ -5,8 +5,8 @@ import re
 import warnings
 from typing import Any, BinaryIO
 
-from ..model.pixels import MAX_PIXELS, check_pixels
-from ..model.vision import NEEDS_PILLOW
+from ..model.inputs.pixels import MAX_PIXELS, check_pixels
+from ..model.inputs.vision import NEEDS_PILLOW
 from .document import check_bytes, shown
 
 MAX_IMAGE_BYTES = 200_000_000

@@ -10,7 +10,7 @@ from ..engine.jobs import Job
 from ..engine.prompts import Prompter
 from ..engine.replies import Sampling, Update
 from ..engine.scheduler import Engine
-from ..model.memory import Memory
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..store.memory_store import MemoryStore, Source
 

@@ -17,9 +17,9 @@ from tqdm.auto import tqdm
 from ..engine.jobs import Job
 from ..engine.prompts import Prompt
 from ..engine.replies import Sampling
+from ..model.decoder.insertions import to_inputs
+from ..model.inputs.segments import text_edges
 from ..model.modeling_pic import PicCompressorModel
-from ..model.placement import to_inputs
-from ..model.segments import text_edges
 from .assistant import DEFAULT_CHECKPOINT, Assistant
 
 MAX_TOKENS = 256  # the harness's default

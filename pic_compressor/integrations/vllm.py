@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.branches import embed_part
-from ..model.memory import Memory
+from ..model.decoder.branches import embed_part
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import Context, PicCompressorModel
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model.pages import HIDDEN
+from ..model.attention.pages import HIDDEN
 from .arithmetic import clear, copy, exp, find_turn, rotate
 from .products import LINE, ROWS, tile
 from .records import Job, PageTable, Weights

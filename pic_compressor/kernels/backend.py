@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..model.decoder import Projection, RmsNorm, Stack
+from ..model.decoder.layers import Projection, RmsNorm, Stack
 
 MULTIPLE = 64
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.cache import MemoryCache
-from ..model.decoder import Stack
-from ..model.pages import Pages
-from ..model.passes import Observer, Pass
+from ..model.attention.cache import MemoryCache
+from ..model.attention.pages import Pages
+from ..model.decoder.layers import Stack
+from ..model.decoder.passes import Observer, Pass
 from .attention import block_tokens, desk_words
 from .byte_products import CODE_WORDS, GROUP
 from .layers import ATTEND, CHUNK, DONE, PRODUCT_WORDS, STAGES, run_thread, run_threads

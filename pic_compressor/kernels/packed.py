@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.decoder import FUSED, Layer, Stack
+from ..model.decoder.layers import FUSED, Layer, Stack
 from .byte_products import GROUP
 from .layers import panel_words
 from .records import Weights

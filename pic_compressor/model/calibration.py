@@ -12,16 +12,16 @@ from huggingface_hub import cached_assets_path
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .branches import Tree
-from .card import record_stage, round_weights
+from .decoder.branches import Tree
 from .drawings import draw
 from .focus_heads import find_focus_heads
+from .hub.card import record_stage, round_weights
+from .inputs.pixels import is_image
+from .inputs.segments import segment_edges
+from .inputs.vision import Picture
+from .memory.tensor_file import read_tensors, write_tensors
 from .oracle import Oracle
-from .pixels import is_image
 from .samples import OPENINGS, Progress, write_samples
-from .segments import segment_edges
-from .tensor_file import read_tensors, write_tensors
-from .vision import Picture
 
 CALIBRATION_VERSION = 2  # raise it when the method changes, so that no stale result is reused
 CALIBRATED_SETTINGS: dict[str, Any] = {

@@ -19,14 +19,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .layout import QUESTION_LEAD, Content
-from .levels import from_codes
-from .memory import Memory, Routes
-from .packing import Packing, batches
-from .passes import Pass
-from .placement import Memories, Placement, for_each_row
-from .reader import Reader
-from .rotation import Rotation
+from .attention.packing import Packing, batches
+from .attention.rotation import Rotation
+from .decoder.insertions import Memories, Placement, for_each_row
+from .decoder.passes import Pass
+from .decoder.reader import Reader
+from .inputs.layout import QUESTION_LEAD, Content
+from .memory.memory import Memory, Routes
+from .memory.quantization import from_codes
 
 Heads = Sequence[Sequence[int]]  # each as (layer, query head)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from .reader import Reader
+from .decoder.reader import Reader
 
 CHUNK_LOGITS = 1 << 24
 

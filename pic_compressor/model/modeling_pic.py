@@ -19,29 +19,29 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .branches import Tree, open_trees
-from .cache import MemoryCache, Part
+from .attention.cache import MemoryCache, Part
+from .attention.packing import batches
 from .calibration import CALIBRATED_SETTINGS, VISION_SETTINGS, calibrate
-from .card import TEMPLATE_NAME, current_record, describe
-from .checkpoint_folder import save_files
 from .configuration_pic import PicCompressorConfig
-from .decoder import exact_frequencies
+from .decoder.branches import Tree, open_trees
+from .decoder.generation import DECODER_OPTIONS, AnswerEnd, continue_rows, prepare_call
+from .decoder.insertions import Memories, cache_for, repad, to_inputs, unpad
+from .decoder.layers import exact_frequencies
+from .decoder.loading import check_options, open_readers, place_weights
 from .focus import Focus, focus_contexts, focus_rows, is_long
-from .generation import DECODER_OPTIONS, AnswerEnd, continue_rows, prepare_call
-from .hub import load, upload, write_checkpoint
-from .layout import INSTRUCTION, QUESTION_LEAD
-from .loading import check_options, open_readers, place_weights
-from .memory import Memory
+from .hub.card import TEMPLATE_NAME, current_record, describe
+from .hub.checkpoint_folder import save_files
+from .hub.checkpoints import load, upload, write_checkpoint
+from .inputs.layout import INSTRUCTION, QUESTION_LEAD
+from .inputs.segments import Tokens, count_slots
+from .inputs.vision import tower_of
+from .memory.memory import Memory
 from .objective import training_losses
-from .packing import batches
-from .placement import Memories, cache_for, repad, to_inputs, unpad
-from .segments import Tokens, count_slots
-from .vision import tower_of
-from .writer import Writer
-from .writer_embeddings import AnchoredWriter, PlainWriter
-from .writer_pooled import PooledWriter
-from .writer_selected import SelectedWriter
-from .writer_states import StateWriter
+from .writers.base import Writer
+from .writers.embeddings import AnchoredWriter, PlainWriter
+from .writers.pooled import PooledWriter
+from .writers.selected import SelectedWriter
+from .writers.states import StateWriter
 
 Context = str | Tokens | Memory | Sequence[str | Tokens | Memory] | None  # a PIL image may stand for a text
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batch import unit_rms
-from .branches import IGNORE, read_trees, unpack_trees
-from .draft import TaughtMemory
+from .decoder.branches import IGNORE, read_trees, unpack_trees
+from .inputs.segments import Tokens, count_slots
 from .losses import token_losses
-from .segments import Tokens, count_slots
+from .writers.batch import unit_rms
+from .writers.draft import TaughtMemory
 
 Texts = Sequence[str | Tokens]
 

@@ -14,12 +14,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .batch import unit_rms
-from .decoder import Layer, Step
-from .packing import Packing
-from .passes import Pass
-from .reader import Reader
-from .rotation import Rotation
+from .attention.packing import Packing
+from .attention.rotation import Rotation
+from .decoder.layers import Layer, Step
+from .decoder.passes import Pass
+from .decoder.reader import Reader
+from .writers.batch import unit_rms
 
 REQUEST = "\n\nRepeat the previous context exactly."
 FLOOR = 1e-12  # under the logarithm

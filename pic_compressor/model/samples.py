@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
-from .generation import GREEDY
-from .placement import pad_left
+from .decoder.generation import GREEDY
+from .decoder.insertions import pad_left
 
 OPENINGS = (
     "The town was founded in 1847 by",

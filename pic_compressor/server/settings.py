@@ -6,7 +6,7 @@ from ipaddress import ip_address
 
 from ..engine.contents import DEFAULT_BYTES
 from ..engine.scheduler import MAX_BATCH
-from ..model.segments import check_ratio
+from ..model.inputs.segments import check_ratio
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from typing import Any
 from ..engine.contents import TAIL_TOKENS, ContentCache
 from ..engine.prompts import Prompt, Prompter
 from ..formats.images import load_image
-from ..model.vision import Picture
+from ..model.inputs.vision import Picture
 from .errors import Refusal
 from .library import Library, name_of
 from .schemas import ChatRequest, CompletionRequest, ImagePart, ImageUrl, Message, Request, TextPart

@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load, save
 
-from ..model.memory import Memory
+from ..model.memory.memory import Memory
 
 
 def encode(memory: Memory, bits: int) -> bytes:

@@ -9,10 +9,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..model.fingerprint import same_decoder
-from ..model.memory import Memory
+from ..model.decoder.fingerprint import same_decoder
+from ..model.inputs.segments import check_ratio, count_slots, text_edges
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
-from ..model.segments import check_ratio, count_slots, text_edges
 from .database import Database, TemporaryDatabase, read_settings, write_settings
 from .documents import delete_document, read_metadata, read_text, segments_of, write_document, write_metadata
 from .encoders import EMBEDDERS

@@ -1,6 +1,6 @@
 """Turns the segments that were found into what the decoder reads."""
 
-from ..model.memory import Memory
+from ..model.memory.memory import Memory
 from .documents import Segment
 from .outline import table_reading
 from .shelf import Shelf

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from tqdm.auto import tqdm
 
-from ..model.memory import Memory
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from .codec import decode, encode
 from .database import WAIT_SECONDS, Database, read_settings, used_bytes

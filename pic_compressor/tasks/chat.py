@@ -14,13 +14,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import StoppingCriteriaList, TextIteratorStreamer
 
-from ..model.fingerprint import same_decoder
-from ..model.generation import greedy_unless_asked
-from ..model.memory import Memory
+from ..model.decoder.fingerprint import same_decoder
+from ..model.decoder.generation import greedy_unless_asked
+from ..model.inputs.pixels import is_image
+from ..model.inputs.segments import Tokens, check_ratio, count_slots
+from ..model.memory.memory import Memory
+from ..model.memory.tensor_file import read_tensors, write_tensors
 from ..model.modeling_pic import PicCompressorModel
-from ..model.pixels import is_image
-from ..model.segments import Tokens, check_ratio, count_slots
-from ..model.tensor_file import read_tensors, write_tensors
 from ..store import MemoryStore, Source
 from ..store.folders import is_store
 from ..store.memory_store import NO_MATCH

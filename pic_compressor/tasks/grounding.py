@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..model.focus import is_long
-from ..model.memory import Memory
+from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..store import MemoryStore, Source
 from ..store.terms import count_terms

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..model.batch import SegmentBatch
-from ..model.branches import Tree
+from ..model.decoder.branches import Tree
+from ..model.hub.saving import replacing
 from ..model.modeling_pic import PicCompressorModel
-from ..model.saving import replacing
+from ..model.writers.batch import SegmentBatch
 from ..similarity import pair_cosines, slot_vectors, statistics
 
 MAX_TOKENS = 2048  # the pictures have a column for each

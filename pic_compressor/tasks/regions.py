@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..model.hub.saving import replacing
 from ..model.modeling_pic import PicCompressorModel
-from ..model.saving import replacing
 from .inspection import PICTURE, PIXELS, REGIONS_TITLE, is_inspection
 
 

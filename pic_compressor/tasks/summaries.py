@@ -5,9 +5,9 @@ from itertools import pairwise
 
 from tqdm.auto import tqdm
 
-from ..model.generation import greedy_unless_asked
+from ..model.decoder.generation import greedy_unless_asked
+from ..model.inputs.segments import SENTENCE_END, text_edges
 from ..model.modeling_pic import PicCompressorModel
-from ..model.segments import SENTENCE_END, text_edges
 
 INSTRUCTION = "Summarize the text above in two or three sentences."
 SECTION_TOKENS = 1024

@@ -13,10 +13,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data import Conversation, Passage
-from ..model.branches import IGNORE, PADDING, STEM
-from ..model.layout import MAX_CHARACTERS
+from ..model.decoder.branches import IGNORE, PADDING, STEM
+from ..model.inputs.layout import MAX_CHARACTERS
+from ..model.inputs.segments import Tokens, segment_edges
 from ..model.modeling_pic import PicCompressorModel
-from ..model.segments import Tokens, segment_edges
 from .quizzes import Planter, gap_questions
 
 Example = dict[str, Any]

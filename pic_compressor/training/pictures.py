@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..model.branches import Tree
+from ..model.decoder.branches import Tree
+from ..model.inputs.vision import Picture
+from ..model.memory.tensor_file import read_tensors, write_tensors
 from ..model.modeling_pic import PicCompressorModel
-from ..model.tensor_file import read_tensors, write_tensors
-from ..model.vision import Picture
 from .examples import Example, Mix, example
 
 FEATURES_VERSION = 1

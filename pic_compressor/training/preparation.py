@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 from transformers import Trainer, TrainingArguments
 
 from ..data import Passage
-from ..model.card import record_stage
-from ..model.layout import ANSWER_LEAD, INSTRUCTION
+from ..model.hub.card import record_stage
+from ..model.inputs.layout import ANSWER_LEAD, INSTRUCTION
+from ..model.inputs.salience import count_rarity
 from ..model.modeling_pic import PicCompressorModel
-from ..model.salience import count_rarity
 from .examples import AS_TEXT, Mix, context_characters, qa_examples
 from .trainer import RATE_FACTORS, PicTrainer, last_whole_checkpoint
 

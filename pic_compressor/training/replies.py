@@ -7,9 +7,9 @@ import torch
 from tqdm.auto import tqdm
 
 from ..data import Passage
-from ..model.branches import Tree
+from ..model.attention.packing import batches
+from ..model.decoder.branches import Tree
 from ..model.modeling_pic import PicCompressorModel
-from ..model.packing import batches
 from .examples import Example, Mix, context_characters, example, with_branches
 
 REQUESTS = (

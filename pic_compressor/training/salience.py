@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from tqdm.auto import tqdm
 
 from ..data import Passage, Question
+from ..model.inputs.segments import Segment, Tokens
 from ..model.modeling_pic import PicCompressorModel
-from ..model.scorer import BATCH_SEGMENTS
-from ..model.segments import Segment, Tokens
+from ..model.writers.scorer import BATCH_SEGMENTS
 
 RATE = 4e-3
 WEIGHT_DECAY = 0.05

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..model.branches import IGNORE
-from ..model.products import project
+from ..model.decoder.branches import IGNORE
+from ..model.decoder.products import project
 
 CPU_SIDE, ACCELERATOR_SIDE, TRIES = 1024, 8192, 5
 

@@ -13,9 +13,9 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..model.card import CARD_NAME, RECORD_NAME, describe, record_stage
-from ..model.checkpoint_folder import read_json, save_files
-from ..model.hub import save_card
+from ..model.hub.card import CARD_NAME, RECORD_NAME, describe, record_stage
+from ..model.hub.checkpoint_folder import read_json, save_files
+from ..model.hub.checkpoints import save_card
 from ..similarity import pair_cosines, statistics
 from .examples import PicCollator, context_characters
 from .resuming import (

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoModel
 
 import pic_compressor
-from pic_compressor.model import loading
+from pic_compressor.model.decoder import loading
 from pic_compressor.store import memory_store
 
 from . import tiny

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from pic_compressor import Memory
-from pic_compressor.model.adapters import CompressorLinear
+from pic_compressor.model.writers.adapters import CompressorLinear
 
 
 def dense_mask(sink, edges, kind):

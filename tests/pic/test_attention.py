@@ -6,9 +6,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from pic_compressor.model import attention, products
-from pic_compressor.model.attention import Reading, attend
-from pic_compressor.model.pages import HIDDEN, Pages
+from pic_compressor.model.attention import reference as attention
+from pic_compressor.model.attention.pages import HIDDEN, Pages
+from pic_compressor.model.attention.reference import Reading, attend
+from pic_compressor.model.decoder import products
 
 from . import tiny
 

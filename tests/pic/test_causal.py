@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, Cache, DynamicCache, GenerationConfig, TextIteratorStreamer, pipeline
 
 from pic_compressor import PicCompressorModel
-from pic_compressor.model import reader
+from pic_compressor.model.decoder import reader
 
 from . import reference, tiny
 

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel
-from pic_compressor.model import attention
+from pic_compressor.model.attention import reference as attention
 from pic_compressor.model.configuration_pic import CHECKPOINT_VERSION
-from pic_compressor.model.segments import BLOCK_CUTS, segment_edges, text_edges
+from pic_compressor.model.inputs.segments import BLOCK_CUTS, segment_edges, text_edges
 
 from . import reference, tiny
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from pic_compressor import Memory, MemoryStore, PicCompressorConfig, PicCompressorModel
 from pic_compressor.model import calibration
-from pic_compressor.model.layout import Layout
+from pic_compressor.model.inputs.layout import Layout
 
 from . import tiny
 

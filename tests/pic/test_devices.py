@@ -11,7 +11,8 @@ from torch.testing import assert_close
 from transformers import TrainingArguments
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
-from pic_compressor.model import fingerprint, pages
+from pic_compressor.model.attention import pages
+from pic_compressor.model.decoder import fingerprint
 from pic_compressor.model.oracle import Oracle
 
 from . import simulated, tiny

@@ -7,7 +7,7 @@ import pytest
 
 from pic_compressor.files import EmptyFile, check_size, load_document, load_stream, read_document
 from pic_compressor.formats import document, office_extras
-from pic_compressor.model.layout import MAX_CHARACTERS
+from pic_compressor.model.inputs.layout import MAX_CHARACTERS
 
 from .documents import archive, book, paragraph, pdf, run, sheet, slides, word
 

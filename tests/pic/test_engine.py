@@ -11,7 +11,7 @@ from pic_compressor.engine.jobs import Job
 from pic_compressor.engine.prompts import Prompter
 from pic_compressor.engine.replies import Reply, Sampling
 from pic_compressor.engine.scheduler import Engine
-from pic_compressor.model.placement import to_inputs
+from pic_compressor.model.decoder.insertions import to_inputs
 
 from . import tiny
 from .serving import wait_until

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from benchmarks.pic import gpu
 from pic_compressor import PicCompressorConfig, PicCompressorModel
-from pic_compressor.model import flash, pages
+from pic_compressor.model.attention import flash, pages
 
 from . import tiny
 

@@ -25,8 +25,8 @@ from transformers import (
 from pic_compressor import Chat, PicCompressorModel, training
 from pic_compressor.formats.images import load_image
 from pic_compressor.model import calibration
-from pic_compressor.model.batch import SegmentBatch
-from pic_compressor.model.pixels import to_rgb
+from pic_compressor.model.inputs.pixels import to_rgb
+from pic_compressor.model.writers.batch import SegmentBatch
 from pic_compressor.tasks.regions import find_regions
 
 from . import reference, tiny

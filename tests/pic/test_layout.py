@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from pic_compressor.model.layout import Layout
+from pic_compressor.model.inputs.layout import Layout
 
 from . import tiny
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from pic_compressor import Memory
 from pic_compressor.model.focus import Finder, excerpt
-from pic_compressor.model.levels import Levels, from_codes, to_codes
+from pic_compressor.model.memory.quantization import Levels, from_codes, to_codes
 
 from . import tiny
 

@@ -7,9 +7,9 @@ from transformers import AutoModel
 
 from pic_compressor import training
 from pic_compressor.data import Passage, Question
-from pic_compressor.model.card import round_weights
-from pic_compressor.model.salience import word_means
-from pic_compressor.model.segments import Tokens
+from pic_compressor.model.hub.card import round_weights
+from pic_compressor.model.inputs.salience import word_means
+from pic_compressor.model.inputs.segments import Tokens
 from pic_compressor.training.salience import answer_targets
 
 from . import tiny

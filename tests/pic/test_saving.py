@@ -12,8 +12,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, Trainer
 
 from pic_compressor import Chat, Memory
-from pic_compressor.model import checkpoint_folder
-from pic_compressor.model.hub import save_card
+from pic_compressor.model.hub import checkpoint_folder
+from pic_compressor.model.hub.checkpoints import save_card
 from pic_compressor.training import PicTrainer
 
 from . import tiny

@@ -12,7 +12,7 @@ from transformers import AutoModel, Qwen2Config, Qwen2ForCausalLM
 
 import pic_compressor
 from pic_compressor import PicCompressorModel
-from pic_compressor.model.hub import save_card
+from pic_compressor.model.hub.checkpoints import save_card
 
 from .serving import served
 from .test_compress import AWKWARD

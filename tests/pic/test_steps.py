@@ -9,7 +9,10 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from pic_compressor.model import attention, decoder, flash, pages, steps
+from pic_compressor.model.attention import flash, pages
+from pic_compressor.model.attention import reference as attention
+from pic_compressor.model.decoder import layers as decoder
+from pic_compressor.model.decoder import steps
 
 from . import tiny
 from .test_decoders import make

@@ -1,0 +1,1 @@
+"""The cache, its pages, and attention over them."""

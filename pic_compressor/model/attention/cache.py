@@ -1,0 +1,226 @@
+"""`MemoryCache`: the ragged cells that rows share, and each row's own tokens."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+from ..memory.memory import Memory
+from .pages import HIDDEN, Pages
+from .transfers import send
+
+Text = list[int] | Tensor  # ids, or their embeddings
+Part = Text | Memory
+MIN_ROOM = 32  # columns that are allocated ahead; and at least an eighth more, so that growing takes linear time
+
+
+@dataclass(frozen=True)
+class Row:
+    """How far one row has read.
+
+    Attributes:
+        insertions: what the decoder reads beside the given tokens, each part after the number of them before it.
+        inserted: how many of those have been passed.
+        tokens: how many given tokens have been read.
+        position: that of the next token. Each slot of a memory takes one.
+        contexts: which context of each of the cache's `shared` it reads.
+        skips: for each kv memory, the position at which it ends, and how many more tokens than slots it has.
+        is_finished: its further tokens are padding, and cost nothing.
+    """
+
+    insertions: tuple[tuple[int, Part], ...] = ()
+    inserted: int = 0
+    tokens: int = 0
+    position: int = 0
+    contexts: tuple[int, ...] = ()
+    skips: tuple[tuple[int, int], ...] = ()
+    is_finished: bool = False
+
+    @property
+    def end(self) -> int:
+        """The position after all that has been read, and all that is still to be inserted."""
+        return self.position + sum(len(part) for _, part in self.insertions[self.inserted :])
+
+    def advance(self, given: Text) -> tuple[list[tuple[int, Part, bool]], "Row"]:
+        """The parts up to the end of `given`, each with its position and whether it was given; and the row after."""
+        parts: list[tuple[Part, bool]] = []
+        start, inserted = 0, self.inserted
+        for at, part in self.insertions[inserted:]:
+            if at > self.tokens + len(given):
+                break
+            parts += [(given[start : at - self.tokens], True), (part, False)]
+            start, inserted = at - self.tokens, inserted + 1
+        placed, position = [], self.position
+        for part, is_given in [*parts, (given[start:], True)]:
+            if len(part):
+                placed.append((position, part, is_given))
+                position += len(part)
+        return placed, replace(self, inserted=inserted, tokens=self.tokens + len(given), position=position)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Cells that never change, in one copy however many rows read them."""
+
+    layers: list[Pages]
+    ends: list[int]  # of each context, the position from which all of its cells are seen
+    in_tokens: Tensor | None = None  # the pages' positions for sliding layers, where they do not hold those already
+
+
+class TokenLayer(DynamicLayer):
+    """One layer's own tokens, (rows, kv heads, columns, head size). Without gradients they are written in place."""
+
+    keys: Any  # None until something is read
+    values: Any
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._buffers: list[Tensor] = []
+
+    def get_seq_length(self) -> int:
+        return 0 if self.keys is None else self.keys.shape[2]
+
+    def update(self, key: Tensor, value: Tensor, *args: Any, ahead: int = 0, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Append columns. `ahead` is the number that are known to follow."""
+        before = self.get_seq_length()
+        if torch.is_grad_enabled():
+            held = [self.keys, self.values] if before else [key[:, :, :0], value[:, :, :0]]
+            self.hold(*(torch.cat([old.to(new), new], dim=2) for old, new in zip(held, (key, value), strict=True)))
+        else:
+            self.extend(key, key.shape, ahead)
+            self.keys[:, :, before:], self.values[:, :, before:] = key, value
+        return self.keys, self.values
+
+    def extend(self, like: Tensor, shape: Sequence[int], ahead: int, clear: bool = False) -> list[Tensor]:
+        """Add columns of that shape, for the caller to fill. Returns the buffers behind `keys` and `values`."""
+        before = self.get_seq_length()
+        after = before + shape[2]
+        if not self._buffers or self._buffers[0].shape[2] < after or self._buffers[0].dtype is not like.dtype:
+            capacity = after + ahead + max(MIN_ROOM, after // 8)
+            self._buffers = [like.new_empty(*shape[:2], capacity, shape[3]) for _ in range(2)]
+            if before:
+                self._buffers[0][:, :, :before], self._buffers[1][:, :, :before] = self.keys, self.values
+        keys, values = self._buffers
+        self.keys, self.values, self.is_initialized = keys.narrow(2, 0, after), values.narrow(2, 0, after), True
+        if clear:
+            self.keys[:, :, before:], self.values[:, :, before:] = 0, 0
+        return self._buffers
+
+    def reserve(self, capacity: int) -> list[Tensor]:
+        """Move into new buffers of that many columns. Their room holds zeros, so it can be read under a mask."""
+        before, held = self.get_seq_length(), (self.keys, self.values)
+        self._buffers = [own.new_zeros(*own.shape[:2], capacity, own.shape[3]) for own in held]
+        self.keys, self.values = (new[:, :, :before].copy_(own) for new, own in zip(self._buffers, held, strict=True))
+        return self._buffers
+
+    def is_in(self, buffers: list[Tensor]) -> bool:
+        return self._buffers is buffers
+
+    def hold(self, keys: Tensor, values: Tensor) -> None:
+        """Stand for these tensors, which are never written to."""
+        self.keys, self.values, self._buffers, self.is_initialized = keys, values, [], True
+
+
+class MemoryCache(Cache):
+    """What `PicCompressorModel` has read. Pass it back as `cache=` to go on; no other model can read it.
+
+    Its length counts the columns of `input_ids` alone, as `generate` expects, and no memory.
+    """
+
+    layers: list[TokenLayer]
+
+    def __init__(
+        self, depth: int, rows: list[Row], shared: list[Shared], device: torch.device, decoder: int | None = None
+    ) -> None:
+        super().__init__(layers=[TokenLayer() for _ in range(depth)])
+        self.rows, self.shared, self.length = rows, shared, 0
+        self.decoder = decoder  # the id() of the one that fills it
+        self.positions = torch.empty(len(rows), 0, device=device)  # of the own columns; infinite for padding
+        self.planned = 0  # how many of the tokens to come may be read by `step`, a `FixedStep`
+        self.step: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        own = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers if layer.get_seq_length())
+        return own + sum(pages.nbytes for shared in self.shared for pages in shared.layers)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MemoryCache":
+        """Memories and their cells never change, so a copy shares them."""
+        twin = copy.copy(self)
+        twin.rows, twin.layers = list(self.rows), [TokenLayer() for _ in self.layers]
+        twin.planned, twin.step = 0, None
+        for own, layer in zip(twin.layers, self.layers, strict=True):
+            if layer.keys is not None:
+                own.hold(layer.keys.clone(), layer.values.clone())
+        return twin
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("A plain decoder cannot read this cache. Call the PIC model, not its .decoder.")
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
+
+    def in_tokens(self, positions: Tensor) -> Tensor:
+        """(rows, columns) positions as sliding layers count them: a memory takes as many as its text has tokens."""
+        most = max(len(row.skips) for row in self.rows)
+        skips = [[*row.skips, *[(0, 0)] * (1 + most - len(row.skips))] for row in self.rows]
+        ends, counts = send(torch.tensor(skips, dtype=positions.dtype), positions.device)[:, None].unbind(dim=-1)
+        return positions + (counts * (positions[..., None] >= ends)).sum(dim=-1)
+
+    def fork(self, sources: Sequence[int]) -> "MemoryCache":
+        """A cache whose row r goes on from row `sources[r]` of this one. Nothing is copied."""
+        rows, heads = self.layers[0].keys.shape[:2]
+        owners = torch.arange(rows * heads, device=self.positions.device).view(rows, heads)
+        bias = torch.where(self.positions.isinf(), HIDDEN, 0.0)[:, None, None]
+        frozen = []
+        for layer in self.layers:
+            own, at, own_bias = (x.to(layer.keys.device) for x in (owners, self.positions[:, None, None], bias))
+            frozen.append(Pages(layer.keys, layer.values, own, at, own_bias))
+        shared = Shared(frozen, [row.position for row in self.rows], self.in_tokens(self.positions)[:, None, None])
+        parents = [(source, self.rows[source]) for source in sources]
+        forks = [Row(position=row.position, contexts=(*row.contexts, at), skips=row.skips) for at, row in parents]
+        return MemoryCache(len(self.layers), forks, [*self.shared, shared], self.positions.device, self.decoder)
+
+    def finish(self, are_finished: Sequence[bool]) -> None:
+        """Spend no more work on these rows."""
+        self.rows = [
+            replace(row, is_finished=True) if done else row for row, done in zip(self.rows, are_finished, strict=True)
+        ]
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.rows = [self.rows[row] for row in indices.tolist()]
+        indices = indices.to(self.positions.device)
+        self.positions = self.positions[indices]
+        for layer in self.layers:
+            if layer.keys is not None:
+                own = indices.to(layer.keys.device)
+                layer.hold(layer.keys[own], layer.values[own])
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.rows)).repeat_interleave(repeats))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """`crop(-n)` forgets the last n tokens of each row, as drafts that were refused."""
+        if not (count := -int(tokens_to_remove)):
+            return
+        spare = min(row.tokens - (row.insertions[row.inserted - 1][0] if row.inserted else 0) for row in self.rows)
+        if not 0 < count <= spare:
+            raise ValueError(f"crop takes -n, to drop n of the {spare:,} tokens after the memory, not {-count}.")
+        self.rows = [replace(row, tokens=row.tokens - count, position=row.position - count) for row in self.rows]
+        self.length -= count
+        ends = torch.tensor([row.position for row in self.rows], device=self.positions.device)
+        is_kept = self.positions < ends[:, None]
+        columns = int((is_kept.any(dim=0).flip(0).cumsum(0) > 0).sum())
+        self.positions = self.positions.where(is_kept, torch.inf)[:, :columns]
+        for layer in self.layers:
+            layer.keys, layer.values = layer.keys[:, :, :columns], layer.values[:, :, :columns]
+
+    def reset(self) -> None:
+        raise ValueError("This cache cannot be emptied. Leave cache= out, and give the memory again.")

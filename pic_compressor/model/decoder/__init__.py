@@ -1,0 +1,1 @@
+"""Loading a frozen decoder, running it over text and memory, and generating."""

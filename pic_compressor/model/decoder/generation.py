@@ -1,0 +1,142 @@
+"""Settings for the stock `generate`, which is the only decoding loop."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+
+from ..attention.cache import MemoryCache
+from .insertions import Memories, cache_for, pad_left, unpad
+from .steps import plan_steps
+
+DEFAULT_NEW_TOKENS = 20  # that of transformers
+# What would make a decoder's own generation config choose another token than the likeliest, and the values that do not.
+GREEDY: dict[str, Any] = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": None,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "stop_strings": None,
+}
+# These need the decoder's own attention and cache.
+DECODER_OPTIONS = ("position_ids", "output_attentions", "cache_implementation", "past_key_values")
+
+
+def prepare_call(
+    model: Any, input_ids: Tensor | None, mask: Tensor | None, memory: Memories, cache: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    """The stock `generate`'s keyword arguments, with a cache that holds the memory."""
+    chosen = partial(setting, model.generation_config, options)
+    inputs = input_ids if options.get("inputs_embeds") is None else options["inputs_embeds"]
+    if inputs is None:
+        raise ValueError("generate() needs input_ids.")
+    if mask is None:
+        is_plain = chosen("pad_token_id") in (None, *model.stop_ids) or inputs.is_floating_point()
+        mask = torch.ones(inputs.shape[:2], device=inputs.device) if is_plain else inputs != chosen("pad_token_id")
+    read = 0 if cache is None else cache.get_seq_length()
+    unread = unpad(inputs[:, read:], mask[:, read:].bool().tolist())
+    new_tokens = count_new_tokens(model.generation_config, options, inputs.shape[1])
+    cache = cache_for(model.reader, memory, cache, unread, new_tokens)
+    for row, count in zip(cache.rows, map(len, unread), strict=True):
+        if row.tokens + count <= max([row.tokens, *(at for at, _ in row.insertions)]):
+            if read:
+                raise ValueError("The cache has read all of these ids already. To go on from it twice, deepcopy it.")
+            raise ValueError("The prompt is empty: at least one token must follow the last memory.")
+    if (copies := max(chosen("num_beams") or 1, chosen("num_return_sequences") or 1)) > 1:
+        with torch.no_grad():
+            model.reader.read(cache, [[] for _ in cache.rows], keep=0)  # what comes before the prompt, once
+        cache.batch_repeat_interleave(copies)
+    is_steady = (chosen("num_beams") or 1) == 1 and not chosen("disable_compile")  # beams move the cache at each step
+    plan_steps(cache, model.reader.stack, new_tokens if is_steady else 0)
+    needed = {"use_cache": True, "cache_implementation": None}
+    changes = {name: value for name, value in needed.items() if chosen(name) not in (None, value)}
+    tokenizer = {"tokenizer": model.tokenizer} if chosen("stop_strings") else {}
+    return {**tokenizer, **options, **changes, "attention_mask": mask.long(), "cache": cache}
+
+
+def continue_rows(model: Any, cache: MemoryCache, prompts: list[Tensor], options: dict[str, Any]) -> list[list[int]]:
+    """The tokens that follow each row's embeddings, up to a stop token; greedily, unless `options` say otherwise."""
+    if asked := options.get("generation_config"):  # generate() would warn of a config beside other settings
+        limit = min(options["max_new_tokens"], asked.max_new_tokens or options["max_new_tokens"])
+        fields = {name: value for name, value in asked.to_diff_dict().items() if name != "transformers_version"}
+        options = {**fields, **options, "generation_config": None, "max_new_tokens": limit}
+    options = greedy_unless_asked(model.generation_config, options)
+    chosen = partial(setting, model.generation_config, options)
+    if (chosen("num_return_sequences") or 1) > 1 or options.get("return_dict_in_generate"):
+        raise ValueError("An answer is one text. For several, or for scores, call generate().")
+    given = chosen("eos_token_id")
+    stops = model.stop_ids | set(torch.tensor([] if given is None else given).flatten().tolist())
+    criteria = StoppingCriteriaList(options.get("stopping_criteria") or ())
+    if (chosen("num_beams") or 1) == 1:
+        criteria.append(SpareFinished(cache, stops))
+    embeddings, mask = pad_left(prompts)
+    ending = {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
+    own = {**options, **ending, "stopping_criteria": criteria, "return_dict_in_generate": False}
+    rows = model.generate(inputs_embeds=embeddings, attention_mask=mask, cache=cache, **own).tolist()
+    return [list(takewhile(lambda token: token not in stops, row)) for row in rows]
+
+
+def setting(config: GenerationConfig, options: dict[str, Any], name: str) -> Any:
+    """A generation setting: from the call, from its generation config, or from `config`, in that order."""
+    values = [options.get(name), *(getattr(own, name, None) for own in (options.get("generation_config"), config))]
+    return next((value for value in values if value is not None), None)
+
+
+def count_new_tokens(config: GenerationConfig, options: dict[str, Any], prompt_width: int) -> int:
+    """`max_length` measures the returned ids, which hold no memory."""
+    if (count := setting(config, options, "max_new_tokens")) is not None:
+        return count
+    total = setting(config, options, "max_length")
+    return DEFAULT_NEW_TOKENS if total is None else max(total - prompt_width, 0)
+
+
+def greedy_unless_asked(config: GenerationConfig, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with whatever in the decoder's `config` would steer the choice of tokens turned off."""
+    asked = options.get("generation_config")
+    steering = [name for name, value in GREEDY.items() if getattr(config, name, None) not in (None, value)]
+    return {name: GREEDY[name] for name in steering if getattr(asked, name, None) is None} | options
+
+
+class AnswerEnd(StoppingCriteria):
+    """Ends an answer before the decoder asks itself another question, and a short one at a blank line or `closing`.
+
+    An `instruction` may rightly get many paragraphs, and one that asks for questions gets them.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], instruction: str | None, closing: str = "") -> None:
+        ends = r"\n\s*Question:" + (r"|\n[^\S\n]*\n" if instruction is None else "")
+        ends += f"|{re.escape(closing)}" if closing and instruction is None else ""
+        wants_questions = re.search(r"questions|quiz|\bask|Question:", instruction or "", re.IGNORECASE)
+        self.decode, self.end = decode, re.compile("(?!)" if wants_questions else ends)
+
+    def text(self, ids: list[int]) -> str:
+        return self.end.split(self.decode(ids).lstrip(), maxsplit=1)[0].rstrip()
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        ended = [bool(self.end.search(self.decode(row).lstrip())) for row in input_ids.tolist()]
+        return torch.tensor(ended, device=input_ids.device)
+
+
+class SpareFinished(StoppingCriteria):
+    """Stops nothing. `generate` feeds padding to rows that have ended, and this tells the cache to skip it."""
+
+    def __init__(self, cache: MemoryCache, stop_ids: set[int]) -> None:
+        self.cache, self.stop_ids = cache, stop_ids
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        self.cache.finish([token in self.stop_ids for token in input_ids[:, -1].tolist()])
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)

@@ -1,0 +1,1 @@
+"""Saving, loading and uploading checkpoints, with their cards."""

@@ -1,0 +1,152 @@
+"""Loading, saving and uploading a checkpoint: its trained weights, code, tokenizer and card, and nothing private."""
+
+import copy
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import CommitInfo, HfApi
+from peft import PeftModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoTokenizer
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import SAFE_WEIGHTS_NAME, cached_file, logging
+
+from ..configuration_pic import CHECKPOINT_VERSION, PicCompressorConfig
+from ..decoder.fingerprint import same_decoder
+from ..decoder.loading import check_options, hub_options, public_name
+from ..pipeline_pic import TASK, PicQuestionAnsweringPipeline
+from ..writers.adapters import match_ranks
+from .card import CARD_NAME, RECORD_NAME, TEMPLATE_NAME, current_record, make_card
+from .checkpoint_folder import check_files, file_checksum, save_files, write_record
+from .saving import draft_folder
+
+logger = logging.get_logger(__name__)
+
+
+def load(kind: type, path: str, config: Any, decoder: Any, tokenizer: Any, options: dict[str, Any]) -> Any:
+    """A model of the class `kind`. The arguments are those of its `from_pretrained`."""
+    where = {
+        "revision": options.pop("revision", None),
+        "subfolder": options.pop("subfolder", ""),
+        **hub_options(options),
+    }
+    options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype")
+    if config is None:
+        fields = PicCompressorConfig.take_fields(options)
+        config = PicCompressorConfig.from_pretrained(path, **where, **fields)
+    check_options(options)
+    if config.model_type != PicCompressorConfig.model_type:
+        raise ValueError(
+            f"{path} is a {config.model_type} model, not a PIC checkpoint. Use PicCompressorModel.from_decoder."
+        )
+    if tokenizer is None and _find(path, "tokenizer.json", where):
+        tokenizer = AutoTokenizer.from_pretrained(path, config=config, **where)
+    try:
+        weights = load_file(cached_file(path, SAFE_WEIGHTS_NAME, **where))
+    except SafetensorError as error:
+        raise ValueError(f"The weights of {path} are damaged: {error}") from error
+    with torch.random.fork_rng(devices=[]):
+        model = kind(config, decoder, tokenizer, **options)
+        match_ranks(model, weights)
+    wanted = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if wrong := sorted(set(wanted.items()) ^ {(name, tensor.shape) for name, tensor in weights.items()}):
+        raise ValueError(f"{path} was not trained for {model.decoder_name} with this config: {wrong[0][0]} differs.")
+    model.load_state_dict(weights)
+    if record := _find(path, RECORD_NAME, where):
+        model.record = json.loads(Path(record).read_bytes())
+    trained_for = model.record.get("decoder")
+    if decoder is not None and trained_for and not same_decoder(trained_for, model.fingerprint):
+        logger.warning(f"{model.decoder_name} is not the decoder that {path} was trained for: evaluate it first.")
+    if not model.card_template.exists():  # as remote code, which brings only Python files along
+        model.card_template = Path(cached_file(path, TEMPLATE_NAME, **where))
+    model.name_or_path = model.config.name_or_path = path
+    # An Auto class was given an adapter, and has found the checkpoint that the adapter names.
+    if adapter := (found := options.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+        adapted = PeftModel.from_pretrained(model, adapter, revision=found.get("revision"), **hub_options(options))
+        model = adapted.merge_and_unload()
+    return model.eval()
+
+
+def _find(path: str, name: str, where: dict[str, Any]) -> str | None:
+    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **where)
+
+
+def write_checkpoint(
+    model: Any, folder: Path, state_dict: dict[str, Tensor] | None = None, repo_id: str | None = None
+) -> None:
+    """Into an empty folder. For the repository `repo_id`, it names no local path."""
+    if any(".lora_" in name for name in model.state_dict()):
+        raise ValueError("This model has a PEFT adapter. Save the PeftModel, or call merge_and_unload() first.")
+    weights = {name: tensor.detach().cpu() for name, tensor in (state_dict or model.state_dict()).items()}
+    stored = {name: (t.half() if torch.equal(t.half().to(t), t) else t).contiguous() for name, t in weights.items()}
+    save_file(stored, folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
+    custom_object_save(model, folder)
+    config = public_config(model.config) if repo_id else copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], None
+    config.format_version = CHECKPOINT_VERSION  # whatever it was loaded from, it may now use later settings
+    config.auto_map = {"AutoConfig": _reference(type(config))}
+    config.auto_map |= dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), _reference(type(model)))
+    config.custom_pipelines = {TASK: {"impl": _reference(PicQuestionAnsweringPipeline), "pt": ["AutoModel"]}}
+    config.save_pretrained(folder)
+    model.tokenizer.save_pretrained(folder)
+    shutil.copyfile(model.card_template, folder / TEMPLATE_NAME)
+    _write_card(model, folder, config, repo_id)
+
+
+def _reference(kind: type) -> str:
+    return f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}"
+
+
+def save_card(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Write `README.md` and `run.json`. A README that is not this model's kind of card, or was edited, stays."""
+    save_files(folder, lambda draft: _write_card(model, draft, model.config, None))
+
+
+def _write_card(model: Any, folder: Path, config: PicCompressorConfig, repo_id: str | None) -> None:
+    record = current_record(model)
+    make_card(model.card_template, config, record, repo_id).save(folder / CARD_NAME)
+    files = {file.name: [file_checksum(file)] for file in sorted(folder.iterdir()) if file.is_file()}
+    write_record(folder, {**record, "files": files})
+
+
+def check_destination(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Raise now if `save_pretrained` could not write to `folder`."""
+    with draft_folder(Path(folder)) as draft:
+        write_checkpoint(model, draft)
+        check_files(draft, Path(folder))
+
+
+def public_config(config: PicCompressorConfig) -> PicCompressorConfig:
+    """The config as an upload holds it: every model named by its Hub id."""
+    config = copy.deepcopy(config)
+    for role in ("base", "decoder"):
+        name, hub_id = getattr(config, f"{role}_model"), getattr(config, f"{role}_hub_id")
+        if name and public_name(name) != name:
+            if not hub_id or public_name(hub_id) != hub_id:
+                raise ValueError(
+                    f"The {role} model is the local folder {name}, which others cannot load. Give its Hub id as "
+                    f"{role}_hub_id: an argument of push_to_hub, a config field, and a flag of `train`."
+                )
+            setattr(config, f"{role}_model", hub_id)
+        setattr(config, f"{role}_hub_id", None)
+    return config
+
+
+def upload(model: Any, repo_id: str, private: bool | None, token: bool | str | None, **commit: Any) -> CommitInfo:
+    """A fresh copy of the checkpoint goes up, so that nothing which lies in a folder beside it can go along."""
+    public_config(model.config)  # refuses before a repository is made
+    api = HfApi(token=token)
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    if commit.get("revision") and not commit.get("create_pr") and not commit["revision"].startswith("refs/pr"):
+        api.create_branch(repo_id, branch=commit["revision"], exist_ok=True)
+    with draft_folder(Path(tempfile.gettempdir()), uuid.uuid4().hex) as folder:
+        write_checkpoint(model, folder, repo_id=repo_id)
+        return api.upload_folder(repo_id=repo_id, folder_path=folder, **commit)

@@ -1,0 +1,1 @@
+"""Templates, tokens, segments and images: what is made of the input before any model runs."""

@@ -1,0 +1,1 @@
+"""The `Memory` type, its quantisation, its shrinking and its file."""

@@ -1,0 +1,251 @@
+"""A compressed text, and its file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..decoder.fingerprint import same_decoder
+from ..portable import Portable
+from .quantization import Levels
+from .tensor_file import read_tensors, write_tensors
+
+MEMORY_VERSION = 3
+ROUTE_NAMES = ("owners", "places", "scores")
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """Where each cell of a kv memory belongs. A cell is one key and its value; every tensor is (layers, heads, slots).
+
+    Attributes:
+        owners: the head that reads the cell, as layer × kv heads + head.
+        places: its position, in slots from the memory's start; a fraction, as several tokens share a slot.
+        scores: how much it was worth keeping, by which a memory is compressed again.
+        gates: in training only, what is added to its attention logit.
+    """
+
+    owners: Tensor
+    places: Tensor
+    scores: Tensor
+    gates: Tensor | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (self.owners, self.places, self.scores, self.gates) if x is not None]
+
+    @classmethod
+    def join(cls, parts: Sequence["Routes"]) -> "Routes":
+        with torch.autocast(parts[0].scores.device.type, enabled=False):  # which in bfloat16 refuses float16
+            return cls(*(torch.cat(own, dim=-1) for own in zip(*(part.tensors for part in parts), strict=True)))
+
+    def split(self, widths: list[int]) -> list["Routes"]:
+        pieces = zip(*(x.split(widths, dim=-1) for x in self.tensors), strict=True)
+        return [Routes(*(x.clone(memory_format=torch.contiguous_format) for x in own)) for own in pieces]
+
+    def to(self, device: torch.device) -> "Routes":
+        return Routes(*(x.to(device) for x in self.tensors))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Memory(Portable):
+    """Slots that one decoder reads in place of a text. They hold no sink and no position, so memories join freely.
+
+    Attributes:
+        slots: (layers, 2, kv heads, slots, head size) for `kv`; (slots, hidden) for `embeddings`.
+        salience: (slots,), the salience of each slot's most salient token.
+        spans: each slot's (start, end) in the text's characters. Joined memories count as if their texts were joined.
+        num_tokens: the length of the text, in tokens.
+        decoder_name, fingerprint: the decoder that reads it.
+        routes: which head reads each key and value, and where. Without them, each is read where it lies in `slots`.
+        levels: after `quantize`, what the codes in `slots` stand for.
+    """
+
+    slots: Tensor
+    salience: Tensor
+    spans: list[tuple[int, int]]
+    num_tokens: int
+    decoder_name: str
+    fingerprint: str
+    routes: Routes | None = None
+    levels: Levels | None = None
+
+    @property
+    def carrier(self) -> str:
+        return "embeddings" if self.slots.dim() == 2 else "kv"
+
+    @property
+    def embeddings(self) -> Tensor:
+        """(slots, hidden)"""
+        return self._slots_of("embeddings")
+
+    @property
+    def keys(self) -> Tensor:
+        """(layers, kv heads, slots, head size), before the rotary embedding"""
+        return self._slots_of("kv")[:, 0]
+
+    @property
+    def values(self) -> Tensor:
+        """(layers, kv heads, slots, head size)"""
+        return self._slots_of("kv")[:, 1]
+
+    @property
+    def nbytes(self) -> int:
+        beside = [*(self.routes.tensors if self.routes else ()), *(self.levels.tensors.values() if self.levels else ())]
+        return self.slots.nbytes + sum(x.nbytes for x in beside)
+
+    def quantize(self, bits: int) -> "Memory":
+        """The memory in 8 or 4 bits a number, in which it is saved and read. Joining or shrinking it gives floats.
+
+        Example:
+            >>> model.compress(text).quantize(4).save("report.memory")
+        """
+        if self.levels and self.levels.bits == bits:
+            return self
+        codes, levels = Levels.encode(self.dequantize().slots.detach(), self._owners, bits)
+        return replace(self, slots=codes, levels=levels)
+
+    def dequantize(self) -> "Memory":
+        """A quantised memory in float32, and any other as it is."""
+        return replace(self, slots=self.levels.decode(self.slots, self._owners), levels=None) if self.levels else self
+
+    @property
+    def _owners(self) -> Tensor | None:
+        return self.full_routes().owners if self.carrier == "kv" else None
+
+    def full_routes(self) -> Routes:
+        """A kv memory's routes, spelt out where it has none."""
+        if self.routes:
+            return self.routes
+        layers, heads, slots = shape = self.slots[:, 0].shape[:3]
+        owners = torch.arange(layers * heads, dtype=torch.short).view(layers, heads, 1)
+        parts = owners, torch.arange(slots, dtype=torch.float32), self.salience.half()
+        return Routes(*(x.to(self.slots.device).expand(shape) for x in parts))
+
+    def _slots_of(self, carrier: str) -> Tensor:
+        if self.carrier != carrier:
+            raise AttributeError(f"Only a memory of the {carrier} carrier has that; this one is {self.carrier}.")
+        return self.dequantize().slots
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __repr__(self) -> str:
+        return f"Memory({self.carrier}, {len(self)} slots for {self.num_tokens} tokens, {self.decoder_name})"
+
+    def __add__(self, other: "Memory") -> "Memory":
+        return Memory.join([self, other]) if isinstance(other, Memory) else NotImplemented
+
+    @staticmethod
+    def join(memories: Sequence["Memory"]) -> "Memory":
+        """The memories end to end, as `+` joins two, in one copy."""
+        first = memories[0]
+        for other in memories:
+            other.check_decoder(first.decoder_name, first.fingerprint)
+            if other.carrier != first.carrier:
+                raise ValueError("A kv and an embeddings memory cannot be joined. Pass them to ask() in a list.")
+        memories = [memory.to(first.slots.device).dequantize() for memory in memories]
+        routes = None
+        if any(memory.routes for memory in memories):
+            placed = zip((m.full_routes() for m in memories), accumulate(map(len, memories), initial=0), strict=False)
+            routes = Routes.join([replace(own, places=own.places + at) for own, at in placed])
+        shifts = zip(memories, accumulate((m.spans[-1][1] for m in memories), initial=0), strict=False)
+        windows: dict[str, Any] = {}
+        if isinstance(first, WindowedMemory):
+            recent = [memory.recent for memory in memories if isinstance(memory, WindowedMemory)]
+            windows["recent"] = last_tokens(recent, first.window)
+        return replace(
+            first,
+            **windows,
+            slots=torch.cat([memory.slots for memory in memories], dim=-2),
+            salience=torch.cat([memory.salience for memory in memories]),
+            spans=[(start + shift, end + shift) for memory, shift in shifts for start, end in memory.spans],
+            num_tokens=sum(memory.num_tokens for memory in memories),
+            routes=routes,
+            levels=None,
+        )
+
+    def to(self, *args: Any, **kwargs: Any) -> "Memory":
+        """The memory on another device or in another dtype, as `Tensor.to` takes them. Codes stay codes."""
+        if self.levels:
+            slots = self.slots.to(self.levels.peaks.to(*args, **kwargs).device)
+        else:
+            slots = self.slots.to(*args, **kwargs)
+        routes, levels = self.routes and self.routes.to(slots.device), self.levels and self.levels.to(slots.device)
+        return replace(self, slots=slots, routes=routes, levels=levels)
+
+    def check_decoder(self, name: str, fingerprint: str) -> None:
+        if not same_decoder(self.fingerprint, fingerprint):
+            raise ValueError(
+                f"This memory was made for the decoder {self.decoder_name} ({self.fingerprint[:8]}), and "
+                f"{name} ({fingerprint[:8]}) differs in weights, adapters, tokenizer or rotary settings. "
+                "Compress the text again."
+            )
+
+    def tensors(self) -> dict[str, Tensor]:
+        routes = {name: getattr(self.routes, name) for name in ROUTE_NAMES if self.routes}
+        levels = {**self.levels.tensors, "bits": torch.tensor(self.levels.bits)} if self.levels else {}
+        return {"slots": self.slots, "salience": self.salience, "spans": torch.tensor(self.spans), **routes, **levels}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor], num_tokens: int, decoder_name: str, fingerprint: str) -> "Memory":
+        spans = [(start, end) for start, end in tensors["spans"].tolist()]
+        routes = Routes(*(tensors[name] for name in ROUTE_NAMES)) if ROUTE_NAMES[0] in tensors else None
+        fields = tensors["slots"], tensors["salience"], spans, num_tokens, decoder_name, fingerprint, routes
+        levels = Levels.from_tensors(tensors)
+        if "recent" in tensors:
+            return WindowedMemory(*fields, levels, recent=tensors["recent"], window=int(tensors["window"]))
+        return Memory(*fields, levels)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file. A file already at `path` is replaced only once the new one is whole."""
+        facts = {"num_tokens": str(self.num_tokens), "decoder": self.decoder_name, "fingerprint": self.fingerprint}
+        write_tensors(path, "memory", MEMORY_VERSION, (self.tensors(), facts))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Memory":
+        tensors, facts = read_tensors(path, "memory", MEMORY_VERSION)
+        return cls.from_tensors(tensors, int(facts["num_tokens"]), facts["decoder"], facts["fingerprint"])
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WindowedMemory(Memory):
+    """A kv memory for a decoder with sliding layers, such as Gemma. Its `slots` are of the other layers alone.
+
+    Attributes:
+        recent: (sliding layers, 2, kv heads, tokens, head size), the text's last tokens, uncompressed.
+        window: the most tokens that those layers see.
+    """
+
+    recent: Tensor
+    window: int
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.recent.nbytes
+
+    def to(self, *args: Any, **kwargs: Any) -> "WindowedMemory":
+        moved: Any = super().to(*args, **kwargs)
+        return replace(moved, recent=self.recent.to(*args, **kwargs))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {**super().tensors(), "recent": self.recent, "window": torch.tensor(self.window)}
+
+    def recent_memory(self) -> Memory:
+        """`recent` as a memory of its own, with a slot for each token."""
+        count = self.recent.shape[-2]
+        return Memory(self.recent, torch.zeros(count), [(0, 0)] * count, count, self.decoder_name, self.fingerprint)
+
+
+def last_tokens(pieces: Sequence[Tensor], count: int) -> Tensor:
+    """The last `count` of (..., tokens, head size) pieces, end to end, in a tensor of their own."""
+    kept: list[Tensor] = []
+    for piece in reversed(pieces):
+        if count > 0:
+            kept.insert(0, piece[..., -count:, :])
+            count -= piece.shape[-2]
+    return torch.cat(kept, dim=-2)

@@ -1,0 +1,186 @@
+"""What every way of writing a memory shares: a frozen pass over each segment, then one pass of its memory tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..attention.cache import MemoryCache
+from ..attention.packing import batches
+from ..configuration_pic import PicCompressorConfig
+from ..decoder.passes import Observer, Pass
+from ..decoder.reader import Reader
+from ..inputs.salience import token_salience, word_means
+from ..inputs.segments import BLOCK_CUTS, Segment, Tokens, cut
+from ..inputs.vision import Picture
+from ..memory.memory import Memory
+from ..memory.shrinking import MAX_DIRECT_RATIO, Corrector, shrink
+from .adapters import Adapters
+from .batch import SegmentBatch
+from .draft import Draft
+from .scorer import Scorer
+
+SHALLOW_LAYERS = 6
+CPU_BATCH_TOKENS = 1024
+ACCELERATOR_BATCH_TOKENS = 8192
+
+
+def count_layers(config: PicCompressorConfig, source: Reader, default: int) -> int:
+    """How many of the base's layers the memory tokens run through."""
+    layers = len(source.stack.layers)
+    if (config.compressor_layers or 0) > layers:
+        raise ValueError(f"compressor_layers is {config.compressor_layers}, and the base has {layers} layers.")
+    return config.compressor_layers or min(default, layers)
+
+
+class Writer(nn.Module):
+    """All that is trained to write memories. `reader` runs the frozen base over the text, and `target` reads them.
+
+    A subclass's `forward` turns a `SegmentBatch` into what is `Written` for it.
+    """
+
+    rarity: Tensor
+
+    def __init__(
+        self, config: PicCompressorConfig, source: Reader, target: Reader, depth: int, adapted: int | None = None
+    ) -> None:
+        super().__init__()
+        self.config, self.reader, self.target, self.depth = config, source, target, depth
+        self.sink_width, sizes = len(source.layout.sink), source.model.config
+        if config.segment_size + self.sink_width > (window := source.window):
+            raise ValueError(
+                f"segment_size {config.segment_size:,} and the sink do not fit the base's window of {window:,}."
+            )
+        layers = source.model.base_model.layers[: depth if adapted is None else adapted]
+        self.model = Adapters(layers, config.lora_rank, config.lora_targets)
+        self.memory_token = nn.Parameter(torch.zeros(sizes.hidden_size))
+        self.scorer = Scorer(sizes.hidden_size) if config.salience == "learned" else None
+        self.register_buffer("rarity", torch.zeros(sizes.vocab_size))
+
+    @torch.no_grad()
+    def compress(self, sources: Sequence[str | Tokens | Memory], slots: Sequence[int]) -> list[Memory]:
+        """Each source in its number of slots: written at up to the highest trained ratio, then shrunk."""
+        jobs = {i: self.reader.layout.tokenize(s) for i, s in enumerate(sources) if not isinstance(s, Memory)}
+        direct = [min(max(slots[i], len(t.ids) // MAX_DIRECT_RATIO), len(t.ids)) for i, t in jobs.items()]
+        written = iter(self.write(list(jobs.values()), direct))
+        memories = (source if isinstance(source, Memory) else next(written) for source in sources)
+        return [
+            shrink(memory, count, self.corrector(memory)) if count < len(memory) else memory
+            for memory, count in zip(memories, slots, strict=True)
+        ]
+
+    def corrector(self, memory: Memory) -> Corrector | None:
+        """What adjusts the cells of a memory that shrinks."""
+        return None
+
+    @property
+    def taught_layers(self) -> list[int]:
+        """Those of the decoder for which a memory that is written in training holds a `lesson`."""
+        return []
+
+    def width(self, segment: Segment) -> int:
+        """How many slots `forward` writes for the segment."""
+        return segment.slots
+
+    def write(self, texts: Sequence[Tokens], slots: Sequence[int]) -> list[Memory]:
+        """One level of compression, with gradients."""
+        if not texts:
+            return []
+        identity, device = (self.target.name, self.target.fingerprint), self.reader.model.device
+        if self.reader is not self.target:
+            self.reader.refresh()
+        window = next((layer.window for layer in self.target.stack.layers if layer.window), 0)
+        drafts = [
+            Draft(tokens, self.segments(tokens, count), self.width, identity, self.target.model.dtype, window)
+            for tokens, count in zip(texts, slots, strict=True)
+        ]
+        for jobs in tqdm(self._plan(drafts), desc="Compressing", delay=3, leave=False, disable=self.training or None):
+            contexts = [draft.latest(self.context_slots) for draft, _ in jobs]
+            batch = SegmentBatch([segment for _, segment in jobs], device, contexts)
+            for (draft, _), piece in zip(jobs, self(batch).by_segment(batch, self.width), strict=True):
+                draft.add(piece)
+        return [draft.finish() for draft in drafts]
+
+    def _plan(self, drafts: list[Draft]) -> list[list[tuple[Draft, Segment]]]:
+        """The batches. A segment that attends to the memory before it waits for that, beside other texts' segments."""
+        pictures = [[(draft, draft.segments[0])] for draft in drafts if isinstance(draft.tokens, Picture)]
+        drafts = [draft for draft in drafts if not isinstance(draft.tokens, Picture)]
+        rounds = [[(draft, segment) for draft in drafts for segment in draft.segments]]
+        if self.context_slots:
+            longest = max((len(draft.segments) for draft in drafts), default=0)
+            rounds = [[(d, d.segments[at]) for d in drafts if at < len(d.segments)] for at in range(longest)]
+        limit = CPU_BATCH_TOKENS if self.reader.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        texts = [jobs[group] for jobs in rounds for group in batches([len(segment.ids) for _, segment in jobs], limit)]
+        return [*texts, *pictures]
+
+    @property
+    def context_slots(self) -> int:
+        """As many as the config asks for, and as leave a segment room in the window."""
+        return min(self.config.context_slots, self.reader.window - self.sink_width - self.config.segment_size)
+
+    def segments(self, tokens: Tokens, slots: int) -> list[Segment]:
+        """The text cut into segments, and those into blocks."""
+        if isinstance(tokens, Picture):
+            self.reader.check([[self.reader.layout.sink]], [len(tokens.ids)])
+            return [tokens.segment(slots)]
+        segments = self.counted_segments(tokens, slots)
+        if self.scorer is None:
+            return segments
+        scores = word_means(tokens, self.scorer.salience(segments, self.reader.embed))
+        learned = np.split(scores, np.cumsum([len(segment.ids) for segment in segments[:-1]], dtype=int))
+        return [
+            replace(segment, salience=own, edges=BLOCK_CUTS[self.config.blocks](own, segment.slots))
+            for segment, own in zip(segments, learned, strict=True)
+        ]
+
+    def counted_segments(self, tokens: Tokens, slots: int) -> list[Segment]:
+        if not tokens.ids or not tokens.text.strip():
+            raise ValueError("The text is empty: there is nothing to compress.")
+        rarity = self.rarity[self.reader.tensor(tokens.ids)].float().cpu().numpy()
+        return cut(tokens, token_salience(tokens, rarity), slots, self.config)
+
+    @torch.no_grad()
+    def read_segments(
+        self, batch: SegmentBatch, depth: int | None = None, observe: Observer | None = None
+    ) -> MemoryCache:
+        """The frozen base's keys and values in its first `depth` layers: a row for each segment, after the sink."""
+        sink = self.reader.layout.sink
+        rows = [(sink,) if memory is None else (sink, memory) for memory in batch.contexts]
+        cache = self.reader.prefill(rows, refresh=False)
+        context = Pass(cache, batch.tokens, self.starts(cache)[batch.segment_of_token] + batch.offsets)
+        self.reader.run(context, self.embed(batch), batch.ids[:0], observe, depth=depth)
+        return cache
+
+    def embed(self, batch: SegmentBatch) -> Tensor:
+        return self.reader.embed(batch.ids) if batch.picture is None else batch.picture
+
+    def starts(self, cache: MemoryCache) -> Tensor:
+        """The position of each segment's first token."""
+        return self.reader.tensor([row.position for row in cache.rows])
+
+    def memory_tokens(self, batch: SegmentBatch) -> tuple[Tensor, Tensor]:
+        """Their embeddings, and their positions in the segment: each is its block's mean, at the block's centre."""
+        means = batch.block_sum(batch.block_softmax(batch.salience)[:, None] * self.embed(batch))
+        return means + self.memory_token, batch.centres
+
+    def read_memory_tokens(
+        self, batch: SegmentBatch, cache: MemoryCache, observe: Observer | None = None, to_the_end: bool = True
+    ) -> Tensor:
+        """Their last states, (slots, hidden), through the adapters and under the mask."""
+        tokens, positions = self.memory_tokens(batch)
+        stack, wanted = self.reader.stack, None if to_the_end else batch.ids[:0]
+        starts = batch.slots.pack(self.starts(cache)[:, None].expand(batch.slots.shape))
+        memory = Pass(cache, batch.slots, starts + positions, self.visible(batch, self.sink_width))
+        layers, tokens = self.model.over(stack.layers[: self.depth]), tokens.to(self.reader.model.dtype)
+        self.reader.count(tokens, len(layers), wanted)
+        return stack.norm(memory.run(layers, tokens, wanted, observe, checkpoints=self.reader.checkpoints))
+
+    def visible(self, batch: SegmentBatch, sink_width: int) -> Tensor:
+        """What memory tokens see, (segments, slots, sink + tokens + slots): the sink, their block, earlier memory."""
+        segments, slots = batch.slots.shape
+        everything = batch.in_block.new_ones(segments, slots, sink_width + slots)
+        context = batch.in_block if self.config.mask == "block" else batch.tokens.real[:, None].expand(-1, slots, -1)
+        return torch.cat([everything[..., :sink_width], context, everything[..., sink_width:].tril()], dim=-1)

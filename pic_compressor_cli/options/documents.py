@@ -1,0 +1,108 @@
+"""The options of the commands that read documents."""
+
+from dataclasses import MISSING, dataclass
+
+from .common import ModelOptions, option
+
+READS = ("memory", "mixed", "text")
+
+
+@dataclass(kw_only=True)
+class CompressOptions(ModelOptions):
+    """Compress text into a memory file.
+
+    Several inputs are joined in order.
+    """
+
+    files: list[str] = option("documents, images or saved memories; - is standard input", MISSING)
+    output: str | None = option("the file to write (default: the input's name plus .memory)", short=["-o"])
+    slots: int | None = option("a number of slots for each text, in place of a ratio")
+    bits: int | None = option("quantise the memory's numbers (default: as the decoder's)", choices=(8, 4))
+
+
+@dataclass(kw_only=True)
+class AskOptions(ModelOptions):
+    """Answer a question from documents, saved memories, a folder or a store.
+
+    Only the answer goes to standard output; its sources, if it was searched for, go to standard error.
+    """
+
+    files: list[str] = option(
+        "documents, images or saved memories, or one folder or store; - is standard input", MISSING
+    )
+    question: str = option("what to ask", MISSING)
+    slots: int | None = option("a number of slots for each text, in place of a ratio")
+    max_new_tokens: int = option("the longest answer", 32)
+    instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
+    uncompressed: bool = option("read text files as they are", False)
+    method: str = option(
+        "retrieve: read the parts that the question needs; whole: read everything; auto: retrieve from long inputs",
+        "auto",
+        choices=("auto", "retrieve", "whole"),
+    )
+    read: str | None = option("how retrieved segments are read; mixed takes the best as text", choices=READS)
+
+
+@dataclass(kw_only=True)
+class IndexOptions(ModelOptions):
+    """Keep a store in step with files and folders.
+
+    Only what has changed is compressed again. Run it under `accelerate launch` to use several processes.
+    """
+
+    files: list[str] = option("files and folders; none are needed to rebuild a store or finish it", MISSING, nargs="*")
+    store: str = option("the store's folder", "pic-store")
+    budget: str | None = option("disk for the store, such as 2GB; none keeps every memory (default: 100MB of them)")
+    embedder: str | None = option(
+        "finds meanings; none searches words alone (default: english)", choices=("english", "multilingual", "none")
+    )
+    bits: int | None = option("for each stored number (default: 8)", choices=(8, 16))
+    remove: bool = option("remove these documents, or all from these folders, and add nothing", False)
+    rebuild: bool = option("compress the stored texts again, for this model, ratio and bits", False)
+
+
+@dataclass(kw_only=True)
+class ChatOptions(ModelOptions):
+    """Talk with the model within a fixed budget, optionally about a document.
+
+    An empty input (Ctrl-D) ends it. Ctrl-C drops the reply that is being written. Sources go to standard error.
+    """
+
+    document: str | None = option("a document, image, saved memory, folder or store", MISSING, nargs="?")
+    history: str | None = option("a file from which the chat resumes, and to which it is saved after each reply")
+    system: str | None = option("the system prompt")
+    budget: int | None = option("the most positions that the decoder reads (default: 2048)")
+    max_new_tokens: int | None = option("the longest reply (default: an eighth of the budget)")
+
+
+@dataclass(kw_only=True)
+class SummarizeOptions(ModelOptions):
+    """Summarise a document: its sections first, then the whole."""
+
+    file: str = option("a document; - is standard input", MISSING)
+    sections: bool = option("also print each section's summary, with its characters", False)
+    section_tokens: int = option("the longest section", 1024)
+    max_new_tokens: int = option("the longest summary", 96)
+    uncompressed: bool = option("read the text as it is", False)
+
+
+@dataclass(kw_only=True)
+class ExportOptions(ModelOptions):
+    """Write documents' memories and a question as the tensor that vLLM takes as prompt_embeds."""
+
+    model: str = option("an embeddings checkpoint's folder or Hub id", "embeddings")
+    files: list[str] = option("documents or saved memories; - is standard input", MISSING)
+    question: str = option("what to ask", MISSING)
+    output: str = option("the safetensors file to write", "prompt.safetensors", short=["-o"])
+    instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
+
+
+@dataclass(kw_only=True)
+class InspectOptions(ModelOptions):
+    """Draw a text's mask and its slots' similarities, and print each slot's text and what the decoder rebuilds.
+
+    Of an image, it draws the regions that the memory keeps.
+    """
+
+    file: str = option("an image, or a text of up to 2,048 tokens; - is standard input", MISSING)
+    output: str = option("the picture to write", "inspection.png", short=["-o"])
