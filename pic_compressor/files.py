@@ -66,7 +66,7 @@ def load_stream(stream: BinaryIO, name: str, suffix: str = "") -> Document:
     check_bytes(len(data), limit, name)
     if not data.strip():
         raise EmptyFile(f"{name} is empty.")
-    document = _convert(reader, data, name) if reader else Document(to_text(data, name))
+    document = _convert(reader, data, name) if reader else Document(to_text(data, name), unit="line")
     if not document.text.strip():
         raise EmptyFile(f"{name} holds no text. If it holds pictures of text, put them through OCR first.")
     check_characters(len(document.text), name)

@@ -1,6 +1,10 @@
 """What every reader gives, and the limits that they share."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from typing import Literal
+
+Unit = Literal["line", "page", "slide"]
 
 MAX_CHARACTERS = 5_000_000  # the most that the model takes as one text
 OLE = b"\xd0\xcf\x11\xe0"  # how the files of Office before 2007 start, and locked ones since
@@ -14,12 +18,20 @@ class EmptyFile(ValueError):
 class Document:
     """A file's text, and what its reader should know of it, such as "pages 2 to 4 hold no text".
 
-    `pages` are the characters at which a PDF's pages start.
+    `unit` is what places in the file are counted in. It is None where the file has nothing to count, as the lines of a
+    Word file or a web page depend on who shows it. `pages` are the characters at which its pages or slides start.
     """
 
     text: str
     notes: list[str] = field(default_factory=list)
     pages: list[int] = field(default_factory=list, compare=False)
+    unit: Unit | None = field(default=None, compare=False)
+
+    def place(self, offset: int) -> int | None:
+        """The number, from 1, of the line, page or slide that holds the character at `offset`."""
+        if self.unit == "line":
+            return self.text.count("\n", 0, offset) + 1
+        return bisect_right(self.pages, offset) or None
 
 
 def shown(name: object) -> str:

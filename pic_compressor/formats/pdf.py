@@ -43,7 +43,7 @@ def read(data: bytes, name: str) -> Document:
     notes += [f"{_pages_hold(garbled)} letters that their font does not name, and may need OCR"] if garbled else []
     notes += ["the files attached to it were not read"] if attachments else []
     sizes = (len(page) + len("\n\n") if page.strip() else 0 for page in pages[:-1])
-    return Document(text, notes, list(accumulate(sizes, initial=0)))
+    return Document(text, notes, list(accumulate(sizes, initial=0)), "page")
 
 
 def _pages(pdf: pdfium.PdfDocument, name: str) -> list[str]:
