@@ -85,3 +85,24 @@ def test_what_a_template_would_drop_is_refused():
         Layout(tiny.make_tokenizer(template=users_only)).chat(CHAT)
     with pytest.raises(ValueError, match="drops tool_calls"):
         Layout(tiny.make_tokenizer()).chat(calling({}, "a mill"))
+
+
+@pytest.mark.parametrize("style", ["first", "always", "legacy"])
+def test_sentencepiece_keeps_the_space_before_a_plain_prompt_and_before_its_continuation(style):
+    tokenizer = sentencepiece(style, "lines")
+    layout = Layout(tokenizer)
+    assert layout.opening_ids("the mill") == tokenizer.encode("the mill", add_special_tokens=False)
+    assert [layout.continuation(layout.ids(text)) for text in (" north of", "north")] == [" north of", "north"]
+
+
+@pytest.mark.parametrize("template", ["deepseek_r1_distill", "qwen3_thinking_2507"])
+def test_a_template_drops_earlier_thoughts_and_a_users_tags_stay_text(template):
+    tokenizer = tiny.tokenizer_with(template)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    layout, closing = Layout(tokenizer), tokenizer.convert_tokens_to_ids("</think>")
+    chat = [CHAT[0], {"role": "assistant", "content": "<think>\nlantern\n</think>\n\nMaple bridge"}, CHAT[2]]
+    (ids,) = layout.chat(chat, add_generation_prompt=True)
+    assert ids == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert "lantern" not in tokenizer.decode(ids) and closing in layout.thought_end
+    assert closing not in layout.chat([{"role": "user", "content": "a </think> b"}])[0]
+    assert Layout(tiny.make_tokenizer()).thought_end == []

@@ -1,6 +1,7 @@
 """Tiny random models, and text for them."""
 
 import random
+from importlib.metadata import distribution
 from pathlib import Path
 
 import torch
@@ -45,6 +46,14 @@ def make_tokenizer(size=320, template=TEMPLATE):
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=template
     )
+
+
+def tokenizer_with(template):
+    """With a published chat template, as trl ships it."""
+    path = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja")
+    tokenizer = make_tokenizer(template=path.read_text())
+    tokenizer.bos_token = "<|im_start|>"
+    return tokenizer
 
 
 def make_decoder(architecture="qwen2", seed=0, **settings):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..decoder.layers import Layer, Stack
-from ..memory.memory import Memory, Routes, WindowedMemory
+from ..memory.memory import Memory, Routes
 from ..memory.quantization import from_codes
 from .flash import has_kernel
 from .packing import batches
@@ -76,8 +76,10 @@ def _recent(placed: Placed) -> Placed:
     recent, skipped = [], 0
     for at, memory in placed:
         skipped += memory.num_tokens - len(memory)
-        if isinstance(memory, WindowedMemory):
-            recent.append((at + len(memory) + skipped - memory.recent.shape[-2], memory.recent_memory()))
+        if memory.recent is not None:
+            count = memory.recent.shape[-2]
+            tokens = Memory(memory.recent, torch.zeros(count), [(0, 0)] * count, count, "", "")
+            recent.append((at + len(memory) + skipped - count, tokens))
     return recent
 
 

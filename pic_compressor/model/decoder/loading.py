@@ -104,7 +104,8 @@ def hub_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_tokenizer(name: str, revision: str | None, options: dict[str, Any]) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(name, revision=revision, **hub_options(options))
+    """With mistral-common installed, a Mistral would by default get a tokenizer that has no offsets or template."""
+    return AutoTokenizer.from_pretrained(name, revision=revision, mistral_format=False, **hub_options(options))
 
 
 def load_frozen(name: str, revision: str | None, options: dict[str, Any]) -> PreTrainedModel:

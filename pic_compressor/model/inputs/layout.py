@@ -26,11 +26,16 @@ ANSWER_LEAD = "Short answer:"
 PLAIN_TEMPLATE = "{{ bos_token or eos_token }}{% for message in messages %}{{ message['content'] }}\n\n{% endfor %}"
 # Templates such as Llama 3's write today's date. Memories are written after the sink, which must not change daily.
 FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
+THOUGHT_TAGS = ("<think>", "</think>")  # in a reply they are markup: templates drop earlier thoughts by them
+THOUGHT_END = "\n</think>\n\n"
 MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
 
 
 class Layout:
-    """`sink` is the template's opening, up to the user's first word; `turn_end` runs from their last to the reply."""
+    """`sink` is the template's opening, up to the user's first word; `turn_end` runs from their last to the reply.
+
+    Some templates make every reply begin with a thought. `thought_end` then closes it, and ends `turn_end` too.
+    """
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, system_prompt: str | None = None, vision: Vision | None = None
@@ -45,15 +50,15 @@ class Layout:
         other_opening = opening
         with suppress(TemplateError):  # not every template has the role
             other_opening = render([{"role": "system", "content": self._escaped(system_prompt or "?")}, *turn])[0]
-        openings = [self._encoder.markup(own, is_opening=True)[::-1] for own in (opening, other_opening)]
+        openings = [self._encoder.markup(text, is_opening=True)[::-1] for text in (opening, other_opening)]
         self._user_opening = [
             first for first, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*openings, strict=False))
         ][::-1]
         if system_prompt and "system" in opening.lower():  # the template has written one of its own
             opening = other_opening
-        if ending.rfind("<think>") > ending.rfind("</think>"):  # some templates make every reply begin with a thought
-            ending += "\n</think>\n\n"
-        self.sink, self.turn_end = self._encoder.markup(opening, is_opening=True), self._encoder.markup(ending)
+        closing = THOUGHT_END if ending.rfind("<think>") > ending.rfind("</think>") else ""
+        self.sink = self._encoder.markup(opening, is_opening=True)
+        self.turn_end, self.thought_end = self._encoder.markup(ending + closing), self._encoder.markup(closing)
         if not self.sink:
             raise ValueError("The chat template puts nothing before the first message, so there is no attention sink.")
 
@@ -77,8 +82,17 @@ class Layout:
     def ids(self, text: str | Tokens) -> list[int]:
         return self.tokenize(text).ids
 
+    def opening_ids(self, text: str) -> list[int]:
+        """A text that starts a plain prompt, before which a SentencePiece tokenizer puts a space."""
+        return self._encoder.text(self.check_text(text), is_opening=True)[0]
+
     def text(self, ids: Sequence[int]) -> str:
         return self._encoder.decode(ids)
+
+    def continuation(self, ids: Sequence[int]) -> str:
+        """What the ids add to a text before them. `text` would lose a SentencePiece tokenizer's first space."""
+        before = self.ids("a")
+        return self.text([*before, *ids])[len(self.text(before)) :]
 
     def question(self, question: str) -> list[int]:
         """What follows the context, the prompt and `QUESTION_LEAD`, up to where the answer starts."""
@@ -112,15 +126,16 @@ class Layout:
         self._check_messages(messages, template_options)
         marked: list[Tokens | Memory] = []
 
-        def spell(item: Content) -> str:
+        def spell(item: Content, role: str) -> str:
             if isinstance(item, str):
-                return self._encoder.escape(item)
+                return self._encoder.escape(item, THOUGHT_TAGS if role == "assistant" else ())
             marked.append(item)
             return self._mark(len(marked) - 1)
 
         spelt = [self._escaped({key: value for key, value in m.items() if key != "content"}) for m in messages]
-        for own, message in zip(spelt, messages, strict=True):
-            own["content"] = "".join(map(spell, self._joined(message.get("content"), "")))
+        for escaped, message in zip(spelt, messages, strict=True):
+            items = self._joined(message.get("content"), "")
+            escaped["content"] = "".join(spell(item, message["role"]) for item in items)
         template = template_options.pop("chat_template", None)
         pieces = self._render(spelt, template, **self._escaped(template_options))
         if len(set(pieces[1::2])) < len(marked):
@@ -138,10 +153,10 @@ class Layout:
             ids = self._encoder.markup(markup)
             sizes = (len(self._encoder.decode([id], keep_special=True)) for id in ids[:-1])
             starts = [min(start, len(markup)) for start in accumulate(sizes, initial=0)][: len(ids)]
-            for own in (self.tokenize(message["content"]), Tokens(markup, ids, starts)):
-                joined.ids += own.ids
-                joined.starts += [len(joined.text) + start for start in own.starts]
-                joined.text += own.text
+            for piece in (self.tokenize(message["content"]), Tokens(markup, ids, starts)):
+                joined.ids += piece.ids
+                joined.starts += [len(joined.text) + start for start in piece.starts]
+                joined.text += piece.text
         return joined
 
     def _joined(self, content: Any, gap: str) -> list[Content]:
@@ -178,24 +193,24 @@ class Layout:
                 raise ValueError("Each message needs a one-word 'role' and a 'content'.")
             if extra := message.keys() - MESSAGE_KEYS:
                 raise ValueError(f"A message's {min(extra)!r} is not one of {', '.join(sorted(MESSAGE_KEYS))}.")
-            own = {**message, "content": ""}
+            marked = {**message, "content": ""}
             if message.get("content"):
-                own["content"] = self._mark(len(losses))
+                marked["content"] = self._mark(len(losses))
                 losses.append(f"messages of the role {message['role']!r}")
             if calls := message.get("tool_calls"):
-                own["tool_calls"] = []
+                marked["tool_calls"] = []
                 for call in calls:
                     function = {**call.get("function", call), "name": self._mark(len(losses))}
-                    own["tool_calls"].append({**call, "function": function} if "function" in call else function)
+                    marked["tool_calls"].append({**call, "function": function} if "function" in call else function)
                     losses.append("tool_calls")
-            trial.append(own)
+            trial.append(marked)
         if missing := set(range(len(losses))) - set(map(int, self._render(trial, **template_options)[1::2])):
             raise ValueError(f"The chat template drops {losses[min(missing)]}.")
 
     def _escaped(self, value: Any) -> Any:
         """Every text within, such as a tool's arguments or description."""
         if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(own) for key, own in value.items()}
+            return {self._escaped(key): self._escaped(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return list(map(self._escaped, value))
         return self._encoder.escape(self.check_text(value)) if isinstance(value, str) else value

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -22,6 +22,11 @@ class Encoder:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(
+                f"PIC needs a tokenizer of the tokenizers library, and a {type(tokenizer).__name__} is none. "
+                "Leave tokenizer= out, or for a Mistral load it with mistral_format=False."
+            )
         spec: dict[str, Any] = json.loads(tokenizer.backend_tokenizer.to_str())
         spec |= {"truncation": None, "padding": None, "post_processor": None}
         self._special = {token["id"] for token in spec["added_tokens"] if token["special"]}
@@ -51,14 +56,14 @@ class Encoder:
     def _alias(self, id: int) -> str:
         return f"{self.secret}c{id}x"
 
-    def text(self, text: str) -> tuple[list[int], list[int]]:
-        """A user's text amid a prompt: its ids, and the character at which each starts."""
-        encoding = self._following.encode(text, add_special_tokens=False)
+    def text(self, text: str, is_opening: bool = False) -> tuple[list[int], list[int]]:
+        """A user's text, amid a prompt or at its start: its ids, and the character at which each starts."""
+        encoding = (self._opening if is_opening else self._following).encode(text, add_special_tokens=False)
         return encoding.ids, [start for start, _ in encoding.offsets]
 
-    def escape(self, text: str) -> str:
-        """A user's text, for a template whose output goes to `markup`."""
-        return self._spelt.sub(lambda match: f"{self.secret}u{self._ids[match[0]]}x", text)
+    def escape(self, text: str, spared: Collection[str] = ()) -> str:
+        """A user's text, for a template whose output goes to `markup`. The `spared` control tokens stay such."""
+        return self._spelt.sub(lambda m: m[0] if m[0] in spared else f"{self.secret}u{self._ids[m[0]]}x", text)
 
     def markup(self, rendered: str, is_opening: bool = False) -> list[int]:
         """A template's output, from its start or from somewhere within."""
@@ -78,7 +83,7 @@ class Encoder:
 def _without_prefix(step: Any) -> Any:
     """A normaliser or pre-tokenizer that puts no space before a text, as SentencePiece's do."""
     if isinstance(step, list):
-        return [own for own in map(_without_prefix, step) if own is not None]
+        return [inner for inner in map(_without_prefix, step) if inner is not None]
     if not isinstance(step, dict):
         return step
     if step.get("type") == "Prepend":

@@ -1,8 +1,8 @@
 """A compressed text, and its file."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -13,9 +13,12 @@ from ..decoder.fingerprint import same_decoder
 from ..portable import Portable
 from .quantization import Levels
 from .tensor_file import read_tensors, write_tensors
+from .validation import STATE_PREFIX, InvalidMemory, check_tensors
 
-MEMORY_VERSION = 3
+MEMORY_VERSION = 4
 ROUTE_NAMES = ("owners", "places", "scores")
+
+RecurrentState = Mapping[str, Tensor]  # what a decoder's recurrent and convolutional layers hold for one sequence
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +44,11 @@ class Routes:
     @classmethod
     def join(cls, parts: Sequence["Routes"]) -> "Routes":
         with torch.autocast(parts[0].scores.device.type, enabled=False):  # which in bfloat16 refuses float16
-            return cls(*(torch.cat(own, dim=-1) for own in zip(*(part.tensors for part in parts), strict=True)))
+            return cls(*(torch.cat(same, dim=-1) for same in zip(*(part.tensors for part in parts), strict=True)))
 
     def split(self, widths: list[int]) -> list["Routes"]:
         pieces = zip(*(x.split(widths, dim=-1) for x in self.tensors), strict=True)
-        return [Routes(*(x.clone(memory_format=torch.contiguous_format) for x in own)) for own in pieces]
+        return [Routes(*(x.clone(memory_format=torch.contiguous_format) for x in piece)) for piece in pieces]
 
     def to(self, device: torch.device) -> "Routes":
         return Routes(*(x.to(device) for x in self.tensors))
@@ -63,6 +66,12 @@ class Memory(Portable):
         decoder_name, fingerprint: the decoder that reads it.
         routes: which head reads each key and value, and where. Without them, each is read where it lies in `slots`.
         levels: after `quantize`, what the codes in `slots` stand for.
+        recent: for a decoder with sliding layers, their keys and values of the text's last tokens, uncompressed:
+            (sliding layers, 2, kv heads, tokens, head size). `slots` then are of the other layers alone.
+        window: the most tokens that those layers see.
+        state: for a decoder with recurrent or convolutional layers, what they held at the text's end.
+        is_movable: false if the decoder has absolute positions, so that the memory is read only where it was written.
+        compressor_name, compressor_digest: those of the model that wrote it; None if that is not known.
     """
 
     slots: Tensor
@@ -73,6 +82,12 @@ class Memory(Portable):
     fingerprint: str
     routes: Routes | None = None
     levels: Levels | None = None
+    recent: Tensor | None = None
+    window: int = 0
+    state: RecurrentState = field(default_factory=dict)
+    is_movable: bool = True
+    compressor_name: str | None = None
+    compressor_digest: str | None = None
 
     @property
     def carrier(self) -> str:
@@ -96,10 +111,13 @@ class Memory(Portable):
     @property
     def nbytes(self) -> int:
         beside = [*(self.routes.tensors if self.routes else ()), *(self.levels.tensors.values() if self.levels else ())]
-        return self.slots.nbytes + sum(x.nbytes for x in beside)
+        uncompressed = [*self.state.values(), *([] if self.recent is None else [self.recent])]
+        return sum(tensor.nbytes for tensor in (self.slots, *beside, *uncompressed))
 
     def quantize(self, bits: int) -> "Memory":
         """The memory in 8 or 4 bits a number, in which it is saved and read. Joining or shrinking it gives floats.
+
+        Its `recent` tokens and its `state` are kept in 16 bits.
 
         Example:
             >>> model.compress(text).quantize(4).save("report.memory")
@@ -107,7 +125,9 @@ class Memory(Portable):
         if self.levels and self.levels.bits == bits:
             return self
         codes, levels = Levels.encode(self.dequantize().slots.detach(), self._owners, bits)
-        return replace(self, slots=codes, levels=levels)
+        recent = None if self.recent is None else _halved(self.recent)
+        state = {name: _halved(tensor) for name, tensor in self.state.items()}
+        return replace(self, slots=codes, levels=levels, recent=recent, state=state)
 
     def dequantize(self) -> "Memory":
         """A quantised memory in float32, and any other as it is."""
@@ -142,31 +162,37 @@ class Memory(Portable):
 
     @staticmethod
     def join(memories: Sequence["Memory"]) -> "Memory":
-        """The memories end to end, as `+` joins two, in one copy."""
+        """The memories end to end, as `+` joins two, in one copy. Of recurrent states, the last is kept."""
         first = memories[0]
         for other in memories:
             other.check_decoder(first.decoder_name, first.fingerprint)
             if other.carrier != first.carrier:
                 raise ValueError("A kv and an embeddings memory cannot be joined. Pass them to ask() in a list.")
+        if len(memories) > 1 and not all(memory.is_movable for memory in memories):
+            raise ValueError(
+                f"{first.decoder_name} has absolute positions, so its memories cannot be joined. "
+                "Compress the texts as one."
+            )
         memories = [memory.to(first.slots.device).dequantize() for memory in memories]
         routes = None
         if any(memory.routes for memory in memories):
             placed = zip((m.full_routes() for m in memories), accumulate(map(len, memories), initial=0), strict=False)
-            routes = Routes.join([replace(own, places=own.places + at) for own, at in placed])
+            routes = Routes.join([replace(part, places=part.places + at) for part, at in placed])
         shifts = zip(memories, accumulate((m.spans[-1][1] for m in memories), initial=0), strict=False)
-        windows: dict[str, Any] = {}
-        if isinstance(first, WindowedMemory):
-            recent = [memory.recent for memory in memories if isinstance(memory, WindowedMemory)]
-            windows["recent"] = last_tokens(recent, first.window)
+        recent = [memory.recent for memory in memories if memory.recent is not None]
+        has_one_writer = len({memory.compressor_digest for memory in memories}) == 1
         return replace(
             first,
-            **windows,
             slots=torch.cat([memory.slots for memory in memories], dim=-2),
             salience=torch.cat([memory.salience for memory in memories]),
             spans=[(start + shift, end + shift) for memory, shift in shifts for start, end in memory.spans],
             num_tokens=sum(memory.num_tokens for memory in memories),
             routes=routes,
             levels=None,
+            recent=last_tokens(recent, first.window) if recent else None,
+            state=memories[-1].state,
+            compressor_name=first.compressor_name if has_one_writer else None,
+            compressor_digest=first.compressor_digest if has_one_writer else None,
         )
 
     def to(self, *args: Any, **kwargs: Any) -> "Memory":
@@ -176,7 +202,9 @@ class Memory(Portable):
         else:
             slots = self.slots.to(*args, **kwargs)
         routes, levels = self.routes and self.routes.to(slots.device), self.levels and self.levels.to(slots.device)
-        return replace(self, slots=slots, routes=routes, levels=levels)
+        recent = None if self.recent is None else self.recent.to(*args, **kwargs)
+        state = {name: tensor.to(*args, **kwargs) for name, tensor in self.state.items()}
+        return replace(self, slots=slots, routes=routes, levels=levels, recent=recent, state=state)
 
     def check_decoder(self, name: str, fingerprint: str) -> None:
         if not same_decoder(self.fingerprint, fingerprint):
@@ -187,58 +215,66 @@ class Memory(Portable):
             )
 
     def tensors(self) -> dict[str, Tensor]:
-        routes = {name: getattr(self.routes, name) for name in ROUTE_NAMES if self.routes}
-        levels = {**self.levels.tensors, "bits": torch.tensor(self.levels.bits)} if self.levels else {}
-        return {"slots": self.slots, "salience": self.salience, "spans": torch.tensor(self.spans), **routes, **levels}
+        tensors = {"slots": self.slots, "salience": self.salience, "spans": torch.tensor(self.spans)}
+        if self.routes:
+            tensors |= {name: getattr(self.routes, name) for name in ROUTE_NAMES}
+        if self.levels:
+            tensors |= {**self.levels.tensors, "bits": torch.tensor(self.levels.bits)}
+        if self.recent is not None:
+            tensors |= {"recent": self.recent, "window": torch.tensor(self.window)}
+        if not self.is_movable:
+            tensors["immovable"] = torch.tensor(True)
+        return tensors | {STATE_PREFIX + name: tensor for name, tensor in self.state.items()}
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor], num_tokens: int, decoder_name: str, fingerprint: str) -> "Memory":
-        spans = [(start, end) for start, end in tensors["spans"].tolist()]
-        routes = Routes(*(tensors[name] for name in ROUTE_NAMES)) if ROUTE_NAMES[0] in tensors else None
-        fields = tensors["slots"], tensors["salience"], spans, num_tokens, decoder_name, fingerprint, routes
-        levels = Levels.from_tensors(tensors)
-        if "recent" in tensors:
-            return WindowedMemory(*fields, levels, recent=tensors["recent"], window=int(tensors["window"]))
-        return Memory(*fields, levels)
+        """The inverse of `tensors`. Raises `InvalidMemory` if they do not fit together."""
+        check_tensors(tensors, num_tokens)
+        return cls(
+            slots=tensors["slots"],
+            salience=tensors["salience"].float(),
+            spans=[(start, end) for start, end in tensors["spans"].tolist()],
+            num_tokens=num_tokens,
+            decoder_name=decoder_name,
+            fingerprint=fingerprint,
+            routes=_routes_of(tensors),
+            levels=Levels.from_tensors(tensors),
+            recent=tensors.get("recent"),
+            window=int(tensors.get("window", 0)),
+            state={name.removeprefix(STATE_PREFIX): x for name, x in tensors.items() if name.startswith(STATE_PREFIX)},
+            is_movable="immovable" not in tensors,
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. A file already at `path` is replaced only once the new one is whole."""
         facts = {"num_tokens": str(self.num_tokens), "decoder": self.decoder_name, "fingerprint": self.fingerprint}
+        writer = {"compressor": self.compressor_name, "compressor_digest": self.compressor_digest}
+        facts |= {name: value for name, value in writer.items() if value}
         write_tensors(path, "memory", MEMORY_VERSION, (self.tensors(), facts))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Memory":
         tensors, facts = read_tensors(path, "memory", MEMORY_VERSION)
-        return cls.from_tensors(tensors, int(facts["num_tokens"]), facts["decoder"], facts["fingerprint"])
+        try:
+            memory = cls.from_tensors(tensors, int(facts["num_tokens"]), facts["decoder"], facts["fingerprint"])
+        except KeyError as error:
+            raise InvalidMemory(f"{path} is damaged: it does not give its {error}.") from error
+        except ValueError as error:
+            raise InvalidMemory(f"{path} is damaged: {error}.") from error
+        return replace(
+            memory, compressor_name=facts.get("compressor"), compressor_digest=facts.get("compressor_digest")
+        )
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class WindowedMemory(Memory):
-    """A kv memory for a decoder with sliding layers, such as Gemma. Its `slots` are of the other layers alone.
+def _routes_of(tensors: dict[str, Tensor]) -> Routes | None:
+    if "owners" not in tensors:
+        return None
+    return Routes(tensors["owners"], tensors["places"].float(), tensors["scores"])
 
-    Attributes:
-        recent: (sliding layers, 2, kv heads, tokens, head size), the text's last tokens, uncompressed.
-        window: the most tokens that those layers see.
-    """
 
-    recent: Tensor
-    window: int
-
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self.recent.nbytes
-
-    def to(self, *args: Any, **kwargs: Any) -> "WindowedMemory":
-        moved: Any = super().to(*args, **kwargs)
-        return replace(moved, recent=self.recent.to(*args, **kwargs))
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {**super().tensors(), "recent": self.recent, "window": torch.tensor(self.window)}
-
-    def recent_memory(self) -> Memory:
-        """`recent` as a memory of its own, with a slot for each token."""
-        count = self.recent.shape[-2]
-        return Memory(self.recent, torch.zeros(count), [(0, 0)] * count, count, self.decoder_name, self.fingerprint)
+def _halved(tensor: Tensor) -> Tensor:
+    """In bfloat16, whose range is float32's, unless it has 16 bits already."""
+    return tensor.detach() if tensor.element_size() == 2 else tensor.detach().bfloat16()
 
 
 def last_tokens(pieces: Sequence[Tensor], count: int) -> Tensor:

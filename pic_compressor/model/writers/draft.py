@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..inputs.segments import Segment, Tokens, block_spans
-from ..memory.memory import Memory, Routes, WindowedMemory, last_tokens
+from ..memory.memory import Memory, Routes, last_tokens
 from .batch import SegmentBatch
 
 
@@ -104,4 +104,4 @@ class Draft:
             return TaughtMemory(*fields, lesson=torch.cat(self.lessons, dim=-2))
         if not self.recent:
             return Memory(*fields)
-        return WindowedMemory(*fields, recent=self.recent[0][..., -tokens:, :], window=self.window)
+        return Memory(*fields, recent=self.recent[0][..., -tokens:, :], window=self.window)
