@@ -7,8 +7,9 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
+from _brillm_pic.text import to_text
+
 from .formats.document import OLE, Document, EmptyFile, check_bytes, check_characters, shown
-from .formats.text import to_text
 
 __all__ = ["Document", "EmptyFile", "load_document", "read_document"]
 

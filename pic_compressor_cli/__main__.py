@@ -14,9 +14,10 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
+from _brillm_pic.terminal import Warnings, printable, say
+
 from .options import COMMANDS
 from .parsing import add_options, read_recipe
-from .terminal import Warnings, printable, say
 
 EXTRAS = {  # for each command, the modules that it needs and the extra that brings each
     "train": {"datasets": "train", "psutil": "train", "evaluate": "evaluate"},

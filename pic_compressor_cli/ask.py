@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from _brillm_pic.terminal import printable, say, show
 from pic_compressor import Memory, MemoryStore, PicCompressorModel
 from pic_compressor.model.decoder.window import check_sizes
 from pic_compressor.model.focus import LONG_TOKENS, is_long
@@ -15,7 +16,6 @@ from pic_compressor.tasks.messages import is_general
 from .index import name_sources, read_folder
 from .inputs import compress_inputs, load_model, read_inputs
 from .options import AskOptions
-from .terminal import printable, say, show
 
 HIERARCHY_SHARE = 4  # a text too long for the window is compressed into this part of it
 

@@ -4,6 +4,7 @@ import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from _brillm_pic.terminal import say, show
 from pic_compressor import Chat, Memory, MemoryStore
 from pic_compressor.model.hub.saving import claim
 from pic_compressor.model.inputs.pixels import is_image
@@ -13,7 +14,6 @@ from pic_compressor.store.folders import is_store
 from .index import name_sources, read_folder
 from .inputs import load_model, read_inputs
 from .options import ChatOptions
-from .terminal import say, show
 
 
 def run(options: ChatOptions) -> None:

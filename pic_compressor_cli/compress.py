@@ -1,11 +1,11 @@
 """`pic-compressor compress`"""
 
+from _brillm_pic.terminal import say
 from pic_compressor import Memory
 from pic_compressor.model.memory.tensor_file import check_destination
 
 from .inputs import compress_inputs, load_model, read_inputs
 from .options import CompressOptions
-from .terminal import say
 
 
 def run(options: CompressOptions) -> None:

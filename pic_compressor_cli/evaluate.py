@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from _brillm_pic.terminal import show
 from pic_compressor.evaluation import (
     default_cache,
     evaluate_answers,
@@ -20,7 +21,6 @@ from pic_compressor.model.hub.saving import check_replaceable, replacing
 from . import sources
 from .inputs import load_model
 from .options import EvaluateOptions
-from .terminal import show
 
 RESULT = "an evaluation's result"
 

@@ -1,11 +1,11 @@
 """`pic-compressor export`"""
 
+from _brillm_pic.terminal import say
 from pic_compressor import prompt_embeds
 from pic_compressor.model.memory.tensor_file import check_destination, write_tensors
 
 from .inputs import compress_inputs, load_model, read_inputs
 from .options import ExportOptions
-from .terminal import say
 
 PROMPT_VERSION = 1
 

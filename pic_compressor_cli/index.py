@@ -12,13 +12,13 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from _brillm_pic.terminal import say
 from pic_compressor import MemoryStore, PicCompressorModel
 from pic_compressor.store import Source
 from pic_compressor.store.folders import Changes, finish, is_store, make_plan, read_files, sync
 
 from .inputs import load_model
 from .options import IndexOptions
-from .terminal import say
 
 NAMES_SHOWN = 5  # for each reason to skip
 

@@ -1,5 +1,6 @@
 """`pic-compressor inspect`"""
 
+from _brillm_pic.terminal import say, show
 from pic_compressor.model.hub.saving import check_replaceable
 from pic_compressor.similarity import statistics
 from pic_compressor.tasks.inspection import PICTURE, describe, draw, inspect, is_inspection
@@ -7,7 +8,6 @@ from pic_compressor.tasks.regions import draw_regions, find_regions
 
 from .inputs import load_model, read_source
 from .options import InspectOptions
-from .terminal import say, show
 
 PUBLISHED = {  # arXiv 2602.13980, for embeddings in the plain form
     "PIC": {"mean": 0.370, "below_0": 0.041, "above_0.8": 0.029},

@@ -6,17 +6,20 @@ part of a type: kernels take `lanes`, a tuple with one entry for each number of 
 
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, njit, types
+from numba import extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
+
+from _brillm_pic.compiling import cached_kernel
 
 FLAGS = ("contract", "reassoc", "nsz", "arcp")
 # Numba calls these with other arguments than their definitions show, so their annotations must not be checked.
 intrinsic: Callable[[Callable], Any] = extending.intrinsic
-kernel: Callable[[Callable], Any] = njit(cache=True, fastmath=set(FLAGS), error_model="numpy", nogil=True)
+kernel = cached_kernel([Path(__file__).parents[1] / "experts.py"], fastmath=set(FLAGS), error_model="numpy", nogil=True)
 
 
 class Vector(types.Type):

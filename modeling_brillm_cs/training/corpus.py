@@ -10,8 +10,10 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from ..folders import walk
-from ..sources import FORMATS, read_documents
+from _brillm_pic.sources import TABLE_SUFFIXES, TEXT_SUFFIXES
+from _brillm_pic.walking import walk
+
+from ..sources import read_documents
 
 CHARACTERS_PER_BATCH = 500_000
 MAX_HELD_OUT = 160_000
@@ -24,7 +26,9 @@ def read_at_most(characters: int, source: str, column: str, split: str) -> list[
     """`read_documents`, for a job whose time or memory allows only so much text."""
     too_much = f"{source} is too large: this takes at most {characters:,} characters. Give it a sample of the text."
     path = Path(source).expanduser()
-    files = [file for file in walk(path)[0] if file.suffix.lower() in FORMATS] if source and path.is_dir() else [path]
+    files = [path]
+    if source and path.is_dir():
+        files = [file for file in walk(path).files if file.suffix.lower() in (*TEXT_SUFFIXES, *TABLE_SUFFIXES)]
     if sum(file.stat().st_size for file in files if file.is_file()) > characters * MAX_BYTES_PER_CHARACTER:
         raise ValueError(too_much)
     texts = read_documents(source, column, split)

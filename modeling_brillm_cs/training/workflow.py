@@ -8,13 +8,15 @@ from typing import Any
 
 from transformers import default_data_collator, set_seed
 
+from _brillm_pic.sources import is_hub_id
+
 from ..card import check_card, fingerprint, write_card
 from ..configuration_brillm_cs import Architecture, BrillmCsConfig, option
 from ..evaluation import evaluate, fit_gates
 from ..modeling_brillm_cs import BrillmCsForCausalLM
 from ..ngrams import KneserNey
 from ..ownership import TOKENIZER_FILES, WEIGHT_FILES, check_folder, holds_our_config
-from ..sources import is_hub_id, read_documents
+from ..sources import PLAIN_TEXT, read_documents
 from .corpus import MAX_EVALUATION_CHARACTERS, Windows, encode, hold_out, read_at_most
 from .resuming import check_same_run, checkpoints_in, last_complete_checkpoint
 from .tokenizer import train_tokenizer
@@ -71,7 +73,7 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
     if eval_texts:
         gate_documents, test_documents = gate_documents + test_documents, encode(tokenizer, eval_texts)
 
-    hub_id = job.data.partition(":")[0] if is_hub_id(job.data) else None
+    hub_id = job.data.partition(":")[0] if is_hub_id(job.data, PLAIN_TEXT) else None
     config.run = {
         "data": {
             "name": job.data_name or hub_id or "a local corpus",

@@ -4,14 +4,14 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Literal
 
+from _brillm_pic.terminal import shown as shown
+from _brillm_pic.text import EmptyFile as EmptyFile
+from _brillm_pic.text import check_bytes as check_bytes
+
 Unit = Literal["line", "page", "slide"]
 
 MAX_CHARACTERS = 5_000_000  # the most that the model takes as one text
 OLE = b"\xd0\xcf\x11\xe0"  # how the files of Office before 2007 start, and locked ones since
-
-
-class EmptyFile(ValueError):
-    """A file that holds no text."""
 
 
 @dataclass
@@ -32,16 +32,6 @@ class Document:
         if self.unit == "line":
             return self.text.count("\n", 0, offset) + 1
         return bisect_right(self.pages, offset) or None
-
-
-def shown(name: object) -> str:
-    """A name or message that is safe to print: each control character is spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name))
-
-
-def check_bytes(size: int, limit: int, name: str) -> None:
-    if size > limit:
-        raise ValueError(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
 
 
 def check_characters(count: int, name: str) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 from oxmsg import Message
 from w3lib.encoding import resolve_encoding
 
+from _brillm_pic.text import to_text
+
 from . import markup
 from .document import OLE, Document, EmptyFile, shown
 from .pages import page_text
-from .text import to_text
 
 HEADERS = ("From", "To", "Cc", "Date", "Subject")
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 from w3lib.encoding import html_body_declared_encoding
 
+from _brillm_pic.text import to_text
+
 from . import markup
 from .document import Document, check_characters
-from .text import to_text
 
 MAX_TAGS = 1_000_000
 MAX_COLUMN_SPAN = 1000  # as in browsers

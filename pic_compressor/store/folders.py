@@ -8,8 +8,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from _brillm_pic.walking import walk
+
 from ..files import EmptyFile, check_size, load_document
-from ..walking import walk
 from .database import FILE_NAME
 from .memory_store import MemoryStore
 from .moves import emptied_folders, is_missing, moved_files

@@ -13,9 +13,9 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoModel
 
+from _brillm_pic.terminal import printable
 from pic_compressor import Chat, prompt_embeds, summarize
 from pic_compressor_cli.__main__ import main
-from pic_compressor_cli.terminal import printable
 
 from . import tiny
 

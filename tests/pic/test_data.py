@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from datasets import Dataset
 
-from pic_compressor import data
+from _brillm_pic import sources
 from pic_compressor.data import Passage, Question, hold_out_texts, load_conversations, load_passages, load_texts
 
 ROWS = [
@@ -181,7 +181,7 @@ def test_a_folder_gives_documents_as_text_and_names_what_it_skipped(tmp_path, ca
 
 
 def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MAX_DATA_BYTES", 1_000_000)
+    monkeypatch.setattr(sources, "MAX_DATA_BYTES", 1_000_000)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 1_000_001))
     with pytest.raises(ValueError, match="limit of 1 MB"):
         load_texts(str(tmp_path / "a.txt.gz"))

@@ -93,6 +93,12 @@ def walk(folder: Path) -> Listing:
     return Listing(sorted(listing.files), dict(sorted(listing.skipped.items())), sorted(listing.problems))
 
 
+def is_secret(name: str, start: bytes) -> bool:
+    """Whether a file of that name, which starts with those bytes, holds a key or credentials."""
+    searched = start[:SEARCHED_BYTES].replace(b"\0", b"")  # so that UTF-16 is searched too
+    return bool(SECRET_NAME.fullmatch(name)) or any(pattern.search(searched) for pattern in SECRET_CONTENTS)
+
+
 def _reason_to_skip(path: Path, is_folder: bool, is_link: bool, rules: Rules) -> str | None:
     if HIDDEN_NAME.fullmatch(path.name):
         return "hidden"
@@ -127,10 +133,9 @@ def _holds_dependencies(folder: Path) -> bool:
 def _holds_secret(file: Path) -> bool:
     try:
         with file.open("rb") as stream:
-            start = stream.read(SEARCHED_BYTES).replace(b"\0", b"")  # so that UTF-16 is searched too
+            return is_secret(file.name, stream.read(SEARCHED_BYTES))
     except OSError:
         return False  # whoever reads the file reports it
-    return any(pattern.search(start) for pattern in SECRET_CONTENTS)
 
 
 def _rules(folder: Path) -> Rules:

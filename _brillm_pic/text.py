@@ -2,9 +2,16 @@
 
 import chardet
 
-from .document import EmptyFile
-
 KINDS = {"image": "a picture", "audio": "sound", "video": "a video", "font": "a font"}
+
+
+class EmptyFile(ValueError):
+    """A file that holds no text."""
+
+
+def check_bytes(size: int, limit: int, name: str) -> None:
+    if size > limit:
+        raise ValueError(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
 
 
 def to_text(data: bytes, name: str, declared: str | None = None) -> str:

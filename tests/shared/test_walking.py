@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from modeling_brillm_cs import folders
-from pic_compressor import walking
+from _brillm_pic.walking import is_secret, walk
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "b3Bl" * 17 + "\n-----END OPENSSH PRIVATE KEY-----\n"
 SECRETS = [
@@ -16,16 +15,6 @@ ORDINARY = [
     "password-policy.md", "secrets-of-the-sea.txt", "the-secret.txt", "keys.md", "tokenizer.json", "environment.yml",
     "credentials-guide.pdf", "process.env.md", "vendor/contract.txt", "env/climate.md", "secret_garden.jsonl",
 ]  # fmt: skip
-
-
-def walk(folder):
-    """PIC's listing, once BriLLM-CS is seen to take the same files."""
-    listing = walking.walk(folder)
-    if folder.is_dir():
-        files, skipped = folders.walk(folder)
-        own = [path for path, reason in listing.skipped.items() if reason == "a store's own file"]
-        assert (files, {*skipped, *own}) == (sorted(listing.files + own), {*listing.skipped})
-    return listing
 
 
 def make(folder, files):
@@ -89,9 +78,9 @@ def test_a_named_folder_is_read_under_the_other_rules_of_its_repository(tmp_path
     assert names(walk(tmp_path / "data").files, tmp_path) == ["data/a.txt", "data/deep/b.txt"]
 
 
-def test_both_packages_know_the_same_secrets_and_dependencies():
-    rules = {name: value for name, value in vars(walking).items() if name.isupper()}
-    assert len(rules) > 5 and rules == {name: getattr(folders, name) for name in rules}
+def test_a_secret_is_known_by_its_name_or_its_bytes():
+    assert is_secret("id_rsa", b"") and is_secret("notes.txt", KEY.encode("utf-16"))
+    assert not is_secret("notes.txt", b"A key starts with -----BEGIN OPENSSH PRIVATE KEY-----.")
 
 
 def test_a_folder_that_cannot_be_read_is_a_problem(tmp_path):

@@ -1,4 +1,4 @@
-"""All that the commands print. File names, documents and replies are others' text, and must not steer the terminal."""
+"""All that both commands print. File names, documents and replies are others' text, and must not steer the terminal."""
 
 import logging
 import re
@@ -11,6 +11,11 @@ UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud80
 def printable(text: str) -> str:
     """With each unsafe character spelt out, as Python would write it."""
     return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def shown(name: object) -> str:
+    """A name or message that is safe to print on one line: each control character is spelt out."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(name))
 
 
 def show(result: str, end: str = "\n") -> None:

@@ -1,0 +1,1 @@
+"""What both models' packages need, and neither's remote code does. It is private, and imports neither of them."""
