@@ -1,4 +1,4 @@
-"""The distillation that `train` mixes in beside its objective."""
+"""The data that `train` mixes in beside its `--data`."""
 
 import math
 import random
@@ -6,10 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pic_compressor import PicCompressorModel, training
-from pic_compressor.data import Conversation, hold_out_conversations, load_conversations, load_texts
+from pic_compressor.data import (
+    Conversation,
+    Passage,
+    hold_out_conversations,
+    load_conversations,
+    load_passages,
+    load_tables,
+    load_texts,
+)
 from pic_compressor.training.examples import Example
 
 from .options import TrainOptions
+
+STREAMED = ("mixed", "answers")  # objectives whose examples are made as they are needed
 
 
 def asks_questions(options: TrainOptions) -> bool:
@@ -18,7 +28,7 @@ def asks_questions(options: TrainOptions) -> bool:
 
 def count_sources(options: TrainOptions) -> int:
     sources = len(options.text_data) + len(options.chat_data) + asks_questions(options)
-    return 0 if options.objective == "mixed" else sources
+    return 0 if options.objective in STREAMED else sources
 
 
 @dataclass
@@ -26,17 +36,25 @@ class Extras:
     options: TrainOptions
     texts: list[list[str]]  # of each source
     chats: list[list[Conversation]]
+    questions: list[list[Passage]]
+    tables: list[list[list[str]]]
 
     @classmethod
     def load(cls, options: TrainOptions) -> "Extras":
         if options.replies < 0 or not 0 <= options.extra_share < math.inf:
             raise ValueError("--replies and --extra_share must be finite and at least 0.")
-        if options.objective == "mixed" and (options.replies or options.chat_data):
-            raise ValueError("--objective mixed takes neither --replies nor --chat_data.")
+        if options.objective in STREAMED and (options.replies or options.chat_data):
+            raise ValueError(f"--objective {options.objective} takes neither --replies nor --chat_data.")
+        if options.objective != "answers" and (
+            options.question_data or options.table_data or options.frozen_compressor
+        ):
+            raise ValueError("--question_data, --table_data and --frozen_compressor need --objective answers.")
         if options.replies and not (options.text_data or asks_questions(options)):
             raise ValueError("--replies needs something to reply to: give --text_data, or use --objective qa.")
         chats = [hold_out_conversations(load_conversations(source))[0] for source in options.chat_data]
-        return cls(options, list(map(load_texts, options.text_data)), chats)
+        tables = [table for source in options.table_data for table in load_tables(source)]
+        texts, questions = list(map(load_texts, options.text_data)), list(map(load_passages, options.question_data))
+        return cls(options, texts, chats, questions, tables)
 
     def mix_into(
         self, examples: list[Example], model: PicCompressorModel, data: Any, mix: training.Mix, needed: int | None

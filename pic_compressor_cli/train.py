@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import HfArgumentParser, TrainingArguments, set_seed
 
+from _brillm_pic import terminal
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
 from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
@@ -25,8 +26,8 @@ from pic_compressor.training.resuming import (
     run_settings,
 )
 
-from . import sources, terminal
-from .extras import Extras, count_sources
+from . import sources
+from .extras import STREAMED, Extras, count_sources
 from .inputs import checkpoint_path, load_checkpoint
 from .options import TrainOptions
 
@@ -81,8 +82,12 @@ ORIGIN_OPTIONS = (  # with the data, they decide the examples and the weights th
 def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     args = training_arguments(options, trainer_flags)
     checkpoint = resume_point(options, args)
+    if options.objective == "mixed" and not options.shares:
+        options.shares = (1, 1, 1, 1)
+    if not options.ratios or options.ratios[0] < 1:
+        raise ValueError("The first of --ratios becomes the checkpoint's default, and must be at least 1.")
     mix = training.Mix(options.ratios, options.group_sizes, args.seed, options.planted)
-    is_qa = options.objective in ("qa", "mixed", "prompt")
+    is_qa = options.objective in ("qa", "mixed", "prompt", "answers")
     if options.salience == "learned" and not (is_qa or options.init_from):
         raise ValueError("Salience is learned from questions: --salience learned needs --objective qa.")
     data: Any = sources.passages(options, "train") if is_qa else sources.texts(options, "train")
@@ -96,7 +101,10 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     origin |= {"data": digest(data), "text_data": digest(extras.texts), "chat_data": digest(extras.chats)}
     origin["rarity_data"] = digest(wider_text)
     origin |= {name: value for name in ("planted", *FREE_FIELDS) if (value := getattr(options, name))}
-    origin |= {"shares": options.shares} if options.objective == "mixed" else {}
+    origin |= {"shares": options.shares} if options.objective in STREAMED else {}
+    if options.objective == "answers":
+        origin |= {"question_data": digest(extras.questions), "table_data": digest(extras.tables)}
+        origin["frozen_compressor"] = options.frozen_compressor
     if checkpoint and Path(checkpoint, SETTINGS_NAME).exists():  # as the trainer will, but before any slow step
         check_settings(Path(checkpoint), run_settings(args, origin))
     facts = {**description(options), "origin": origin}
@@ -122,7 +130,11 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
             model, load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer)
         )
     lacks_prompt = not model.config.prompt_length or (options.answer_lead and not model.config.lead_length)
-    if is_qa and options.prompt_steps and lacks_prompt:
+    if options.objective == "answers":
+        training.add_answer_adapter(model, options.answer_rank)
+        if options.frozen_compressor:
+            model.compressor.requires_grad_(False)
+    elif is_qa and options.prompt_steps and lacks_prompt and model.answer_adapter is None:
         say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
         training.train_prompt(model, data, args, options.prompt_steps, facts, options.answer_lead)
     if options.objective == "prompt":
@@ -155,6 +167,9 @@ def make_examples(model: PicCompressorModel, data: Any, extras: Extras, mix: tra
     if options.objective == "mixed":
         texts = [text for source in extras.texts for text in source]
         return training.ExampleStream(model, data, texts, mix, options.shares, wanted or len(data))
+    if options.objective == "answers":
+        sources = training.AnswerSources([data, *extras.questions], extras.texts, extras.tables, options.shares)
+        return training.AnswerStream(model, sources, mix, wanted or len(data))
     make = EXAMPLES[options.objective]
     if options.objective == "quiz" and wanted:  # questions for a whole corpus would take longer than a short run
         examples = training.sample_examples(make, model, data, mix, wanted)
@@ -179,6 +194,8 @@ def training_arguments(options: TrainOptions, flags: list[str]) -> TrainingArgum
     args, unknown = parser.parse_args_into_dataclasses(flags, return_remaining_strings=True, look_for_args_file=False)
     if unknown:
         raise ValueError(f"Unknown options: {' '.join(unknown)}")
+    if options.objective == "answers":  # its examples are random already, and the last ones differ
+        args.train_sampling_strategy = "sequential"
     return args
 
 
@@ -252,7 +269,8 @@ def description(options: TrainOptions) -> dict[str, Any]:
         "dataset_id": hub_id and hub_id.partition(":")[0],
         "data_license": options.data_license,
         **{key: value for key, value in asdict(options).items() if key in ("objective", "ratios", "group_sizes")},
-        **({"shares": options.shares} if options.objective == "mixed" else {}),
+        **({"shares": options.shares} if options.shares else {}),
+        **({"compressor": "frozen"} if options.frozen_compressor else {}),
         **({"planted": options.planted} if options.planted else {}),
         **({"distilled_per_example": round(extra_share, 3), **extras} if extra_share else {}),
     }

@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
+from pathspec import GitIgnoreSpec
+
 REPO = r"(?P<repo>[^/]+/[^/]+)"
 
 
@@ -30,15 +32,17 @@ class LoopbackHub(ThreadingHTTPServer):
     def files(self, repo, revision="main"):
         return self.commits[repo, self.resolve(repo, revision)]
 
-    def commit(self, repo, files, branch="main"):
+    def commit(self, repo, files, branch="main", deleted=()):
         before = self.commits.get((repo, self.resolve(repo, branch)), {})
+        before = {name: data for name, data in before.items() if name not in deleted}
         commit = hashlib.sha1(f"{id(self)} {repo} {len(self.commits)}".encode()).hexdigest()
         self.commits[repo, commit] = {**before, **files}
         self.branches[repo, branch] = commit
         return commit
 
     def add_folder(self, repo, folder, prefix=""):
-        return self.commit(repo, {prefix + f.name: f.read_bytes() for f in folder.iterdir() if f.is_file()})
+        files = [file for file in folder.rglob("*") if file.is_file()]
+        return self.commit(repo, {prefix + file.relative_to(folder).as_posix(): file.read_bytes() for file in files})
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -71,13 +75,17 @@ class Handler(BaseHTTPRequestHandler):
         elif found := self.route(f"/api/models/{REPO}/branch/(?P<branch>.+)"):
             hub.branches.setdefault((found["repo"], found["branch"]), hub.resolve(found["repo"]))
             self.reply({})
-        elif self.route(f"/api/models/{REPO}/preupload/.+"):
-            files = json.loads(body)["files"]
-            self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+        elif found := self.route(f"/api/models/{REPO}/preupload/.+"):
+            # As `upload_folder` documents it: the .gitignore of the commit applies, or else the repository's.
+            request, hosted = json.loads(body), hub.files(found["repo"]).get(".gitignore", b"").decode()
+            ignores = GitIgnoreSpec.from_lines(request.get("gitIgnore", hosted).splitlines()).match_file
+            paths = [file["path"] for file in request["files"]]
+            self.reply({"files": [{"path": p, "uploadMode": "regular", "shouldIgnore": ignores(p)} for p in paths]})
         elif found := self.route(f"/api/models/{REPO}/commit/(?P<branch>.+)"):
             lines = [json.loads(line) for line in body.splitlines()]
             files = {x["value"]["path"]: base64.b64decode(x["value"]["content"]) for x in lines if x["key"] == "file"}
-            commit = hub.commit(found["repo"], files, found["branch"])
+            deleted = [x["value"]["path"] for x in lines if x["key"] == "deletedFile"]
+            commit = hub.commit(found["repo"], files, found["branch"], deleted)
             self.reply({"commitOid": commit, "commitUrl": f"{hub.url}/{found['repo']}/commit/{commit}"})
         else:
             self.reply({"error": self.path}, 404)

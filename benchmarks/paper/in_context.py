@@ -15,7 +15,7 @@ from pic_compressor.evaluation.report import Scores, summarize
 from pic_compressor.model.attention.cache import Part
 from pic_compressor.model.decoder.branches import Tree, open_trees
 from pic_compressor.model.inputs.segments import count_slots
-from pic_compressor.model.losses import token_losses
+from pic_compressor.training.losses import token_losses
 
 SHOTS = 4
 GROUP = 20  # problems that share one draw of demonstrations

@@ -18,7 +18,7 @@ from pic_compressor.evaluation.report import summarize
 from pic_compressor.model.attention.cache import MemoryCache, Part
 from pic_compressor.model.decoder.branches import Tree
 from pic_compressor.model.inputs.segments import Tokens
-from pic_compressor.model.losses import token_losses
+from pic_compressor.training.losses import token_losses
 
 from . import harness
 from .meters import cache_bytes, seconds

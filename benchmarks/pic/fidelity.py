@@ -17,9 +17,9 @@ from pic_compressor.evaluation import sample_passages
 from pic_compressor.evaluation.conditions import truncate
 from pic_compressor.evaluation.metric import overlap, words
 from pic_compressor.evaluation.report import Scores, summarize
-from pic_compressor.model.objective import predict
 from pic_compressor.tasks.inspection import CUE_TOKENS
 from pic_compressor.training.examples import AS_TEXT, Branch, Mix, PicCollator, example, excerpts
+from pic_compressor.training.objective import predict
 
 from . import harness, strings
 

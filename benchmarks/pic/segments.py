@@ -7,9 +7,9 @@ import torch
 from pic_compressor import PicCompressorModel
 from pic_compressor.data import hold_out_passages, load_passages
 from pic_compressor.evaluation import join_passages
-from pic_compressor.model.losses import token_losses
-from pic_compressor.model.objective import predict
 from pic_compressor.training.examples import AS_TEXT, PicCollator, example
+from pic_compressor.training.losses import token_losses
+from pic_compressor.training.objective import predict
 
 from . import harness
 from .meters import now

@@ -4,6 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
+from pic_compressor.model.answer_adapter import FOLDER as ADAPTER_FOLDER
 from pic_compressor_cli.inputs import SHIPPED
 
 FILES = ("config.json", "model.safetensors", "run.json", "README.md")
@@ -17,3 +18,5 @@ if __name__ == "__main__":
     folder.mkdir(exist_ok=True)
     for name in FILES:
         shutil.copyfile(options.run / name, folder / name)
+    if (options.run / ADAPTER_FOLDER).exists():
+        shutil.copytree(options.run / ADAPTER_FOLDER, folder / ADAPTER_FOLDER, dirs_exist_ok=True)

@@ -13,6 +13,7 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 
 from ..data import Passage
+from ..model.hub.card import weights_checksum
 from ..model.hub.card_tables import CONDITIONS
 from ..model.hub.saving import check_replaceable
 from ..model.memory.memory import Memory
@@ -21,7 +22,7 @@ from .conditions import conditions, describe_setting
 from .metric import AnswerMatch
 from .report import Scores, summarize
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 MAX_NEW_TOKENS = 32
 
 
@@ -43,14 +44,17 @@ def _is_cache(path: Path) -> bool:
 
 
 class AnswerCache:
-    """Answers from plain text, which depend on the decoder and the task prompt but not on the compressor."""
+    """Answers from plain text, which depend on the decoder, the task prompt and the answer adapter, but not on the compressor."""
 
     def __init__(self, model: PicCompressorModel, path: str | os.PathLike[str] | None, max_new_tokens: int) -> None:
         self.model, self.path, self.max_new_tokens = model, path or ":memory:", max_new_tokens
         if path:
             check_cache(path)
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-        reading = [model.layout.sink, vars(model.question_tree(["?"])), model.prompt.tolist(), sorted(model.stop_ids)]
+        tree = model.question_tree(["?"])
+        reading = [model.layout.sink, tree.stem, tree.branches, model.prompt.tolist(), sorted(model.stop_ids)]
+        if model.answer_adapter:
+            reading.append([weights_checksum(model.answer_adapter.state_dict()), model.config.decline_threshold])
         reading.append([model.config.answer_closing, model.reader.weight_bits])
         setting = [CACHE_VERSION, model.fingerprint, str(model.dtype), model.device.type, reading, max_new_tokens]
         self.setting = hashlib.sha256(json.dumps(setting).encode()).hexdigest()

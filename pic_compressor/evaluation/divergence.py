@@ -7,10 +7,10 @@ import torch
 
 from ..model.decoder.branches import IGNORE
 from ..model.hub.card_tables import CONDITIONS
-from ..model.losses import token_losses
 from ..model.modeling_pic import PicCompressorModel
-from ..model.objective import predict
 from ..training.examples import Mix, PicCollator, distillation_examples
+from ..training.losses import token_losses
+from ..training.objective import predict
 from .conditions import conditions, describe_setting
 from .report import Scores, summarize
 

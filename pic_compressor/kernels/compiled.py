@@ -19,7 +19,8 @@ from ..model.decoder.passes import Observer, Pass
 from .attention import block_tokens, desk_words
 from .byte_products import CODE_WORDS, GROUP
 from .layers import ATTEND, CHUNK, DONE, PRODUCT_WORDS, STAGES, run_thread, run_threads
-from .packed import PackedWeights, address, allocate
+from .low_rank import MOST_TERMS
+from .packed import PackedFactors, PackedWeights, address, allocate
 from .products import LINE, ROWS
 from .records import Job, PageTable
 from .vectors import LANES, settings
@@ -37,6 +38,7 @@ class CompiledStack:
     def __init__(self, stack: Stack, bits: int) -> None:
         self.weights, self.depth = PackedWeights(stack, bits), len(stack.layers)
         self._tables: WeakKeyDictionary[MemoryCache, tuple[np.ndarray, list[Tensor]]] = WeakKeyDictionary()
+        self._factors: WeakKeyDictionary[MemoryCache, PackedFactors] = WeakKeyDictionary()
 
     def head(self, states: Tensor) -> Tensor:
         own, tokens = self.weights, len(states)
@@ -66,6 +68,9 @@ class CompiledStack:
 
         threads, items = torch.get_num_threads(), rows * w.kv_heads * -(-longest // block_tokens(w))
         parts, room = threads if items < ITEMS_EACH * threads else 1, -(-tokens // ROWS) * ROWS
+        if cache.adapter and cache not in self._factors:
+            self._factors[cache] = PackedFactors(cache.adapter)
+        factors = self._factors[cache] if cache.adapter else None
         widths = {
             "inputs": w.hidden,
             "normed": w.hidden,
@@ -74,6 +79,7 @@ class CompiledStack:
             "attended": w.heads * w.size,
             "activated": w.inner,
             "codes": max(w.hidden, w.inner, w.heads * w.size) // GROUP * CODE_WORDS,
+            "lowered": MOST_TERMS * factors.rank if factors else 0,
         }
         activations = allocate(room * sum(widths.values()))
         starts = accumulate((room * width for width in widths.values()), initial=address(activations))
@@ -95,6 +101,8 @@ class CompiledStack:
             **dict(zip(widths, starts, strict=False)),
             **{name: array.ctypes.data // 4 for name, array in arrays.items()},
         )
+        if factors:
+            job = job._replace(rank=factors.rank, factors=factors.addresses.ctypes.data // 4)
         stop = depth * STAGES if wanted is None or len(wanted) else (depth - 1) * STAGES + ATTEND
         if observe is None:
             self._launch(job, False, 0, stop)

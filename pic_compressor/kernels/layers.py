@@ -12,6 +12,7 @@ from numba import njit, prange
 from .arithmetic import copy, find_turn, rms_norm, rotate, silu
 from .attention import attend, block_tokens, join_parts
 from .byte_products import CODE_WORDS, GROUP, GROUP_WORDS, multiply_bytes, round_inputs
+from .low_rank import MOST_TERMS, add_term, lower
 from .products import DEPTH, LINE, ROW_WORDS, multiply
 from .records import Job, Weights
 from .vectors import LANES, count_up, get, get_count, get_whole, kernel, load, prefetch, store
@@ -53,12 +54,33 @@ def _matrix(w: Weights, job: Job, stage: int) -> tuple[int, int, int, int]:
 
 
 @kernel
+def _factors(job: Job, stage: int, layer: int) -> int:
+    """Where the addresses of a product's down and up matrices are."""
+    return job.factors + 4 * (4 * layer + int(stage > QKV) + int(stage > OUTPUT) + int(stage > GATE))
+
+
+@kernel
+def _adapt(w: Weights, job: Job, stage: int, layer: int, number: int, first: int, sums: int, ups: int) -> None:
+    """Add the adapter's terms to one panel's sums."""
+    tokens, step = min(job.chunk, job.tokens - first), MOST_TERMS * job.rank
+    lowered, up = job.lowered + first * step, get_whole(_factors(job, stage, layer) + 2) + number * job.rank * LANES
+    if stage == QKV:
+        head = number * LANES // w.size
+        lowered += job.rank * (int(head >= w.heads) + int(head >= w.heads + w.kv_heads))
+    add_term(sums, lowered, step, up, job.rank, tokens)
+    if stage == GATE:
+        add_term(ups, lowered + job.rank, step, up + w.inner * job.rank, job.rank, tokens)
+
+
+@kernel
 def _product(w: Weights, job: Job, stage: int, layer: int, number: int, panel: int, first: int, scratch: int) -> None:
     inputs, inner, _, panels = _matrix(w, job, stage)
     tokens, sums, ups = min(job.chunk, job.tokens - first), scratch + DEPTH * LANES, scratch + (DEPTH + CHUNK) * LANES
     _multiply(w, job, sums, inputs, first, inner, panel, scratch)
     if stage == GATE:
         _multiply(w, job, ups, inputs, first, inner, panel + w.up - w.gate, scratch)
+    if job.rank:
+        _adapt(w, job, stage, layer, number, first, sums, ups)
     for token in range(tokens):
         at, result = ((first + token) * panels + number) * LANES, load(sums + token * LANES)
         if stage == QKV:
@@ -99,9 +121,14 @@ def _take_tokens(w: Weights, job: Job, stage: int, layer: int, first: int, scrat
             target, weight = (job.inputs, w.input_norm) if stage == NORM else (job.normed, w.mlp_norm)
             at = token * w.hidden
             rms_norm(target + at, job.hidden + at, weight + layer * w.numbers_step, w.hidden, w.epsilon)
-        if w.bits == 8 and stage != TURN:  # the next stage is a product
+        if stage != TURN:  # the next stage is a product
             inputs, inner, _, _ = _matrix(w, job, stage + 1)
-            round_inputs(job.codes, inputs, token, inner)
+            if w.bits == 8:
+                round_inputs(job.codes, inputs, token, inner)
+            if job.rank:
+                terms = 3 if stage + 1 == QKV else 2 if stage + 1 == GATE else 1
+                down, lowered = get_whole(_factors(job, stage + 1, layer)), job.lowered + token * MOST_TERMS * job.rank
+                lower(lowered, inputs + token * inner, down, terms * job.rank, inner)
 
 
 @kernel
@@ -113,7 +140,7 @@ def _work(w: Weights, job: Job, start: int, stop: int, thread: int) -> None:
         _, inner, matrix, panels = _matrix(w, job, stage)
         items = -(-job.tokens // job.chunk) * panels if panels else -(-job.tokens // TOKENS)
         items = job.rows * w.kv_heads * blocks * job.parts if stage == ATTEND else items
-        items = 0 if stage == ROUND and w.bits != 8 else items
+        items = 0 if stage == ROUND and w.bits != 8 and not job.rank else items
         while ticket < before + items:
             item, words, fetched = ticket - before, panel_words(inner, w.bits) if panels else 0, 0
             chunk, number = divmod(item, max(panels, 1))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.decoder.layers import FUSED, Layer, Stack
+from ..model.decoder.layers import FUSED, Factors, Layer, Stack, by_layer
 from .byte_products import GROUP
 from .layers import panel_words
 from .records import Weights
@@ -87,6 +87,24 @@ class PackedWeights:
             target = target.view(len(target), inner // GROUP, -1)
             target[..., : LANES // 2].view(torch.bfloat16).copy_(scales[..., 0].mT)
             target[..., LANES // 2 :].view(torch.int32).unflatten(-1, (-1, LANES)).copy_(quads.permute(0, 2, 3, 1))
+
+
+class PackedFactors:
+    """An adapter's matrices for each of a layer's four products: the down ones stacked, and the up ones in panels."""
+
+    @torch.no_grad()
+    def __init__(self, adapter: Factors) -> None:
+        self.rank, self.matrices = len(next(iter(adapter.values()))[0]), []
+        for factors in by_layer(adapter):
+            for product in ("qkv_proj", "o_proj", "gate_up_proj", "down_proj"):
+                terms = FUSED.get(product, (product,))
+                if product in factors:  # the terms of a fused projection share its down matrix
+                    downs, ups = [factors[product][0]] * len(terms), [factors[product][1]]
+                else:
+                    downs, ups = ([factors[term][side] for term in terms] for side in (0, 1))
+                panels = torch.cat(ups).float().view(-1, LANES, self.rank).mT
+                self.matrices += torch.cat(downs).float(), panels.contiguous()
+        self.addresses = np.array(list(map(address, self.matrices)), np.int64)
 
 
 def _projections(layer: Layer, fused: str) -> list[Any]:

@@ -59,6 +59,9 @@ class Job(NamedTuple):
     scratch: int
     scratch_step: int  # from one thread's to the next
     counters: int
+    rank: int  # of the adapter; 0 without one
+    factors: int  # (layers, 4 products, 2) int64: the adapter's down and up matrices, as `PackedFactors` has them
+    lowered: int  # (tokens, 3, rank): the next product's inputs through the adapter's down matrices
 
 
 class PageTable(NamedTuple):

@@ -8,7 +8,7 @@ from transformers.utils.versions import require_version
 
 require_version("transformers>=5.24", "This PIC checkpoint's code needs it: pip install --upgrade transformers")
 
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 CHOICES = {
     "carrier": ("kv", "embeddings"),
     "mask": ("block", "global"),
@@ -44,6 +44,8 @@ class PicCompressorConfig(PreTrainedConfig):
         focus_heads: the decoder's heads, as [layer, head], by which `ask` finds what to read of a long memory.
             Without them it reads everything. `training.find_focus_heads` sets them.
         answer_opening: the words that open an answer where there is no task prompt. A quote that they open ends it.
+        answer_rank: the rank of the answer adapter, which acts on `ask`'s prompt, question and answer; 0 for none.
+        decline_threshold: `ask` declines where the adapter gives declining a higher probability than this.
         system_prompt: stands in the sink, in place of the chat template's default one.
     """
 
@@ -71,6 +73,8 @@ class PicCompressorConfig(PreTrainedConfig):
     lead_length: int = 0
     focus_heads: list[list[int]] | None = None
     answer_opening: str = ""
+    answer_rank: int = 0
+    decline_threshold: float = 0.5
     system_prompt: str | None = None
     format_version: int = CHECKPOINT_VERSION
 
@@ -109,6 +113,8 @@ class PicCompressorConfig(PreTrainedConfig):
         for name in ("ratio", "segment_size", "lora_rank", "correction_rank", "compressor_layers"):
             if getattr(self, name) is not None and not getattr(self, name) >= 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+        if self.answer_rank < 0 or not 0 <= self.decline_threshold <= 1:
+            raise ValueError("answer_rank must be at least 0, and decline_threshold between 0 and 1.")
         if self.carrier == "kv" and (self.decoder_model or self.form == "plain"):
             raise ValueError(
                 "The kv carrier runs the decoder's own layers: decoder_model and form='plain' need "

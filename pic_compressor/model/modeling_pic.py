@@ -19,24 +19,24 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from .answer_adapter import AnswerAdapter
+from .answer_text import AnswerText
+from .answering import Asker, question_tree
 from .attention.cache import MemoryCache, Part
-from .attention.packing import batches
 from .calibration import CALIBRATED_SETTINGS, VISION_SETTINGS, calibrate
 from .configuration_pic import PicCompressorConfig
-from .decoder.branches import Tree, open_trees
-from .decoder.generation import DECODER_OPTIONS, AnswerEnd, continue_rows, prepare_call
+from .decoder.branches import Tree, open_trees, tree_batches
+from .decoder.generation import DECODER_OPTIONS, continue_rows, prepare_call
 from .decoder.insertions import Memories, cache_for, repad, to_inputs, unpad
 from .decoder.layers import exact_frequencies
 from .decoder.loading import check_options, open_readers, place_weights
-from .focus import Focus, focus_contexts, focus_rows, is_long
+from .focus import Focus, focus_contexts, focus_rows
 from .hub.card import TEMPLATE_NAME, current_record, describe
 from .hub.checkpoint_folder import save_files
 from .hub.checkpoints import load, upload, write_checkpoint
-from .inputs.layout import INSTRUCTION, QUESTION_LEAD
 from .inputs.segments import Tokens, count_slots
 from .inputs.vision import tower_of
 from .memory.memory import Memory
-from .objective import training_losses
 from .writers.base import Writer
 from .writers.embeddings import AnchoredWriter, PlainWriter
 from .writers.pooled import PooledWriter
@@ -53,7 +53,6 @@ WRITERS: dict[tuple[str, str], Callable[..., Writer]] = {  # by carrier and form
     ("embeddings", "plain"): PlainWriter,
 }
 REBUILD_START = "\nRepeat the text:"
-BATCH_POSITIONS = 4096
 
 
 class PicCompressorModel(PreTrainedModel, GenerationMixin):
@@ -99,6 +98,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         start = self.reader.embed(self.reader.tensor(self.layout.ids(REBUILD_START))).detach().float()
         self.rebuild_token = nn.Parameter(start.mean(dim=0, keepdim=True))
         self.prompt = nn.Parameter(start.new_zeros(config.prompt_length, start.shape[1]), requires_grad=False)
+        self.answer_adapter = AnswerAdapter(self.decoder, config.answer_rank) if config.answer_rank else None
         place_weights(self)
         self.eval()
 
@@ -290,17 +290,20 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         self,
         question: str,
         context: Context = None,
-        max_new_tokens: int = 32,
+        max_new_tokens: int | None = None,
         instruction: str | None = None,
         focus: bool = True,
+        decline: bool = True,
         **options: Any,
-    ) -> str:
-        """Answer a question, greedily unless `options` say otherwise.
+    ) -> AnswerText:
+        """Answer a question, greedily unless `options` say otherwise. The text is empty if the reader finds no answer.
 
         Args:
             context: a memory, a text or image (which is read uncompressed), a list that mixes them, or None.
-            instruction: read in place of the checkpoint's task prompt, which asks for a short span of the text.
-            focus: of long memories, read only the parts that `self.focus` finds. False reads everything.
+            max_new_tokens: by default 64 through an answer adapter, and else 32. The result's `is_cut` tells.
+            instruction: read in place of the checkpoint's task prompt and answer adapter.
+            focus: of long memories, read only the parts that the question needs. False reads everything at once.
+            decline: False always answers.
             options: for `generate`, such as `streamer`, `do_sample` and `temperature`.
 
         Example:
@@ -308,39 +311,25 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         """
         if isinstance(context, str) and not context.strip():
             raise ValueError("The text is empty. To ask without a context, pass None.")
-        return self.ask_many([[question]], [context], max_new_tokens, instruction, focus, **options)[0][0]
+        return self.ask_many([[question]], [context], max_new_tokens, instruction, focus, decline, **options)[0][0]
 
     def ask_many(
         self,
         questions: Sequence[Sequence[str]],
         contexts: Sequence[Context],
-        max_new_tokens: int = 32,
+        max_new_tokens: int | None = None,
         instruction: str | None = None,
         focus: bool = True,
+        decline: bool = True,
         **options: Any,
-    ) -> list[list[str]]:
+    ) -> list[list[AnswerText]]:
         """`ask` every one of `questions[i]` about `contexts[i]`, in batches, reading each context once.
 
         Example:
             >>> (where, when), (what,) = model.ask_many([["Where?", "When?"], ["What?"]], [ferry, mill])
         """
-        if not all(asked and not isinstance(asked, str) for asked in questions):
-            raise ValueError("Each context needs a list of at least one question.")
-        rows: list[Sequence[Part]] = []
-        trees: list[Tree] = []
-        for asked, parts in zip(questions, map(self.layout.items, contexts), strict=True):
-            tree = self.question_tree(asked, instruction)
-            if focus and is_long(self.config.focus_heads, parts):
-                found = focus_contexts(self.reader, self.config.focus_heads, parts, asked)
-                rows += [self.layout.context(own.context) for own in found]
-                trees += [Tree(tree.stem, [branch]) for branch in tree.branches]
-            else:
-                rows.append(self.layout.context(parts))
-                trees.append(tree)
-        end = AnswerEnd(self.layout.text, instruction, self.config.answer_closing)
-        options["stopping_criteria"] = [*(options.get("stopping_criteria") or ()), end]
-        answers = map(end.text, self.continue_trees(rows, trees, max_new_tokens, **options))
-        return [[next(answers) for _ in asked] for asked in questions]
+        asker = Asker(self, max_new_tokens, instruction, decline, options)
+        return asker.answer(questions, [self.layout.items(context) for context in contexts], focus)
 
     def focus(self, question: str, context: Context) -> Focus:
         """What `ask` reads: the `context` with its long memories cut down to what `question` needs, and their `spans`.
@@ -386,6 +375,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         ratio: Sequence[float] = (),
         distill: Sequence[bool] = (),
         branch_ids: Tensor | None = None,
+        objective: Callable[..., Tensor] | None = None,
         **decoder_options: Any,
     ) -> CausalLMOutputWithPast | tuple[Any, ...]:
         """Logits for `input_ids`, as from any causal model, with a loss if there are `labels`, and a cache.
@@ -394,15 +384,15 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
             memory: read where the first user's turn opens, or before a plain prompt: one for all rows, or a list
                 with one or None for each. `prepare_inputs` gives one that stands amid the ids.
             cache: that of an earlier call, to go on from. It holds the memory.
-            context, ratio, distill, branch_ids: from `PicCollator`, to train the compressor. Only a loss is returned.
+            context, ratio, distill, branch_ids, objective: from `PicCollator`, for training. Only a loss is returned.
 
         Example:
             >>> loss = model(input_ids, memory=memory, labels=input_ids).loss
         """
         if context is not None:
-            if branch_ids is None:
+            if objective is None:
                 raise TypeError("context is for training batches. To read a memory, pass it as memory=.")
-            losses = training_losses(self, context, ratio, distill, input_ids, branch_ids, labels)
+            losses = objective(self, context, ratio, distill, input_ids, branch_ids, labels)
             count = len(losses) if num_items_in_batch is None else num_items_in_batch
             return CausalLMOutputWithPast(loss=losses.sum() / count)
         inputs = inputs_embeds if input_ids is None else input_ids
@@ -477,13 +467,7 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
 
     def question_tree(self, questions: Sequence[str], instruction: str | None = None) -> Tree:
         """What follows a context: the prompt, then each question up to where its answer starts."""
-        prompt = self.layout.ids(INSTRUCTION if instruction is None else "\n" + instruction)
-        lead = self.layout.ids(self.config.answer_opening) if instruction is None else []
-        if instruction is None and self.config.prompt_length:
-            learned = [self.rebuild_id + 1 + i for i in range(self.config.prompt_length)]
-            split = len(learned) - self.config.lead_length
-            prompt, lead = learned[:split], learned[split:]
-        return Tree(prompt + self.layout.ids(QUESTION_LEAD), [self.layout.question(q) + lead for q in questions])
+        return question_tree(self, questions, instruction)
 
     @torch.no_grad()
     def continue_trees(
@@ -493,9 +477,8 @@ class PicCompressorModel(PreTrainedModel, GenerationMixin):
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         self.reader.check(contexts, [tree.height + max_new_tokens for tree in trees])
-        sizes = [sum(map(len, [*parts, *tree.branches])) for parts, tree in zip(contexts, trees, strict=True)]
         written: list[list[int]] = []
-        for group in batches(sizes, BATCH_POSITIONS):
+        for group in tree_batches(contexts, trees):
             cache, branches = open_trees(self.reader, self.embed, contexts[group], trees[group])
             written += continue_rows(self, cache, branches, {**options, "max_new_tokens": max_new_tokens})
         return written

@@ -1,7 +1,9 @@
 """`pipeline("pic-question-answering")`: a context and a question in, an answer out."""
 
+import os
 from typing import Any
 
+from huggingface_hub import CommitInfo
 from transformers import Pipeline
 
 TASK = "pic-question-answering"
@@ -24,6 +26,13 @@ class PicQuestionAnsweringPipeline(Pipeline):
         # `ask` pads and batches by itself, and memories are not tensors that a pipeline could collate.
         options.update(batch_size=1, num_workers=0, latest={})
         return super().__call__({"question": question, "context": context} if inputs is None else inputs, **options)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """The model's checkpoint holds the pipeline too."""
+        self.model.save_pretrained(save_directory, **options)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> CommitInfo:
+        return self.model.push_to_hub(repo_id, **options)
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         return {}, options, {}  # `ask` refuses what it does not know

@@ -1,6 +1,7 @@
 """Training a compressor: examples for each objective, and the trainer."""
 
 from ..model.focus_heads import find_focus_heads
+from .answer_stream import AnswerSources, AnswerStream
 from .examples import (
     Mix,
     PicCollator,
@@ -12,17 +13,20 @@ from .examples import (
     sample_examples,
 )
 from .pictures import look_at, picture_examples
-from .preparation import copy_prompt, estimate, fit_rarity, train_prompt
+from .preparation import add_answer_adapter, copy_prompt, estimate, fit_rarity, train_prompt
 from .replies import add_replies, question_examples
 from .salience import fit_salience
 from .stream import ExampleStream
 from .trainer import PicTrainer
 
 __all__ = [
+    "AnswerSources",
+    "AnswerStream",
     "ExampleStream",
     "Mix",
     "PicCollator",
     "PicTrainer",
+    "add_answer_adapter",
     "add_replies",
     "copy_prompt",
     "dialogue_examples",

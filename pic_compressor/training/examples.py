@@ -17,6 +17,7 @@ from ..model.decoder.branches import IGNORE, PADDING, STEM
 from ..model.inputs.layout import MAX_CHARACTERS
 from ..model.inputs.segments import Tokens, segment_edges
 from ..model.modeling_pic import PicCompressorModel
+from .objective import plain_branch, training_losses
 from .quizzes import Planter, gap_questions
 
 Example = dict[str, Any]
@@ -41,13 +42,24 @@ def example(
     return with_branches({"context": context, "ratio": float(ratio), "distill": distill, **row}, branches)
 
 
-def with_branches(row: Example, branches: list[Branch]) -> Example:
+def with_branches(row: Example, branches: list[Branch], are_plain: bool = False) -> Example:
+    """Plain branches follow the context without the stem, and are distilled. A row takes them once."""
     ids, numbers, labels = (list(row[name]) for name in ("input_ids", "branch_ids", "labels"))
-    for number, (given, scored) in enumerate(branches, start=max(numbers, default=STEM) + 1):
+    for number, (given, scored) in enumerate(branches, start=1 if are_plain else max(numbers, default=STEM) + 1):
         ids += given + scored
-        numbers += [number] * (len(given) + len(scored))
+        numbers += [plain_branch(number) if are_plain else number] * (len(given) + len(scored))
         labels += [IGNORE] * len(given) + scored
     return {**row, "input_ids": ids, "branch_ids": numbers, "labels": labels}
+
+
+def answer_ids(model: PicCompressorModel, answer: str, instruction: str | None = None) -> list[int]:
+    """What the decoder should write after a question. An empty answer declines."""
+    config = model.config
+    quote = config.answer_closing if instruction is None else ""
+    has_lead = config.lead_length or (config.answer_opening and not config.prompt_length)
+    # After a lead, an answer starts with a space, and so with the very token that the context has.
+    space = " " if instruction is None and has_lead and not quote else ""
+    return [*(model.layout.ids(space + answer + quote) if answer else ()), model.tokenizer.eos_token_id]
 
 
 def context_characters(row: Example) -> int:
@@ -62,7 +74,7 @@ class PicCollator:
         for name, value in (("input_ids", 0), ("branch_ids", PADDING), ("labels", IGNORE)):
             rows = [torch.tensor(row[name]) for row in examples]
             batch[name] = pad_sequence(rows, batch_first=True, padding_value=value)
-        return batch
+        return {**batch, "objective": training_losses}
 
 
 @dataclass
@@ -97,14 +109,10 @@ def qa_examples(
 
     Half of the groups are compressed as one document, and half as memories that are then joined.
     """
-    rng, end, examples = random.Random(mix.seed), model.tokenizer.eos_token_id, []
+    rng, examples = random.Random(mix.seed), []
     if mix.planted:
         plant = Planter([passage.text for passage in passages], rng)
         passages = [plant(passage) if rng.random() < mix.planted else passage for passage in passages]
-    # After a lead, an answer starts with a space, and so with the very token that the context has.
-    quote = model.config.answer_closing if instruction is None else ""
-    has_lead = model.config.lead_length or (model.config.answer_opening and not model.config.prompt_length)
-    space = " " if instruction is None and has_lead and not quote else ""
     for group in mix.groups(len(passages), rng):
         members = rng.sample(passages[group], len(passages[group]))
         for first in range(0, max(len(passage.questions) for passage in members), MAX_QUESTIONS):
@@ -113,7 +121,7 @@ def qa_examples(
             if len(questions) > MAX_GROUP_QUESTIONS:
                 questions = rng.sample(questions, MAX_GROUP_QUESTIONS)
             tree = model.question_tree([question.text for question in questions], instruction)
-            answers = [[*model.layout.ids(space + question.answers[0] + quote), end] for question in questions]
+            answers = [answer_ids(model, question.answers[0], instruction) for question in questions]
             texts = [passage.text for passage in asked]
             context = ["\n\n".join(texts)] if rng.random() < 0.5 else texts
             branches = list(zip(tree.branches, answers, strict=True))

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from transformers import Trainer, TrainingArguments
 
 from ..data import Passage
+from ..model.answer_adapter import AnswerAdapter
 from ..model.hub.card import record_stage
 from ..model.inputs.layout import ANSWER_LEAD, INSTRUCTION
 from ..model.inputs.salience import count_rarity
@@ -28,6 +29,7 @@ PROMPT_RATE = 1e-2
 PROMPT_WARMUP = 0.03
 PROMPT_GROUP_SIZES = (1,) * 11 + (4,)
 PROMPT_FACTS = {"objective": "task prompt", "ratios": "plain text", "group_sizes": PROMPT_GROUP_SIZES}
+ANSWER_RANK = 16
 MEASURED_BATCHES = 3
 SEARCHED_ROWS = 1000  # of examples that are made on demand, for the longest
 
@@ -91,6 +93,22 @@ def copy_prompt(model: PicCompressorModel, source: PicCompressorModel) -> None:
     for stage in source.record.get("stages", []):
         if stage.get("objective") == PROMPT_FACTS["objective"]:
             record_stage(model, stage)
+
+
+def add_answer_adapter(model: PicCompressorModel, rank: int = ANSWER_RANK) -> None:
+    """Make the model's answer adapter trainable. A model without one gets a new one, of that rank.
+
+    Example:
+        >>> add_answer_adapter(model)
+        >>> model.compressor.requires_grad_(False)  # to leave memories as they are
+    """
+    if model.answer_adapter is None:
+        if rank < 1:
+            raise ValueError(f"The answer adapter's rank must be at least 1, not {rank}.")
+        model.answer_adapter = AnswerAdapter(model.decoder, rank)
+        # An adapter learns where to stop, so no quote need be opened for it.
+        model.config.update({"answer_rank": rank, "answer_opening": "" if model.config.prompt_length else ANSWER_LEAD})
+    model.answer_adapter.requires_grad_(True)
 
 
 @dataclass

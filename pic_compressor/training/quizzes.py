@@ -55,7 +55,7 @@ class Planter:
         """The passage with a few records between two of its sentences, and first among its questions one on each."""
         rng = self.rng
         field = rng.choice(FIELDS if rng.random() < 0.5 else self.words)
-        (block, line), make = rng.choice(FORMS), self._kind_of_value()
+        (block, line), make = rng.choice(FORMS), self.kind_of_value()
         block, questions = block.format(field=field, Field=field.capitalize()), []
         subjects = rng.choice((self.names, self.words))
         for subject in rng.sample(subjects, min(rng.randint(2, MAX_RECORDS), len(subjects))):
@@ -80,7 +80,7 @@ class Planter:
         questions = [Question(change(own.text), list(map(change, own.answers))) for own in passage.questions]
         return Passage(change(passage.text), questions)
 
-    def _kind_of_value(self) -> Callable[[], str]:
+    def kind_of_value(self) -> Callable[[], str]:
         """Records of one list look alike, so that only their subjects tell them apart."""
         rng = self.rng
         digits, unit = rng.randint(2, 8), rng.choice(("", "", " kg", " km", " euros", "%"))

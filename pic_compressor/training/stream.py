@@ -57,8 +57,10 @@ class ExampleStream(Dataset[Example]):
         mix = replace(self.mix, group_sizes=[size], seed=rng.getrandbits(32), planted=0)
         if not kind:
             return rng.choice(qa_examples(self.model, self._group(index, size, rng), mix))
+        length = (size + 1) * self.model.config.segment_size * TOKEN_CHARACTERS
         for _ in range(TRIES):
-            if made := FROM_TEXT[kind - 1](self.model, [self._excerpt(size + 1, rng)], mix):
+            text = random_excerpt(self.texts, self.sizes, length, rng)
+            if made := FROM_TEXT[kind - 1](self.model, [text], mix):
                 return made[0]
         raise ValueError("The texts are too short to make examples of.")
 
@@ -68,9 +70,11 @@ class ExampleStream(Dataset[Example]):
         group = [self.planter.swap(own) if turn else own for own in self.passages[first : first + size]]
         return [self.planter(own) if rng.random() < self.mix.planted else own for own in group]
 
-    def _excerpt(self, segments: int, rng: random.Random) -> str:
-        (text,), length = rng.choices(self.texts, self.sizes), segments * self.model.config.segment_size
-        start = rng.randint(0, max(len(text) - length * TOKEN_CHARACTERS, 0))
-        if start and (gap := SENTENCE_GAP.search(text, start, start + length)):
-            start = gap.end()
-        return text[start : start + length * TOKEN_CHARACTERS]
+
+def random_excerpt(texts: Sequence[str], sizes: Sequence[int], length: int, rng: random.Random) -> str:
+    """Up to `length` characters from anywhere in the texts, from the start of a sentence where one is near."""
+    (text,) = rng.choices(texts, sizes)
+    start = rng.randint(0, max(len(text) - length, 0))
+    if start and (gap := SENTENCE_GAP.search(text, start, start + length // TOKEN_CHARACTERS)):
+        start = gap.end()
+    return text[start : start + length]

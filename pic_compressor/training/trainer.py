@@ -53,11 +53,14 @@ RATE_FACTORS = {
     "shift": 3,
 }
 HEAD_FACTOR = 2
+ANSWER_ADAPTER_FACTOR = 3
 PROBE_CHARACTERS = 600
 RECORDED_ARGUMENTS = ("learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "bf16", "fp16", "seed")
 
 
 def rate_factor(name: str) -> float:
+    if "answer_adapter." in name:
+        return ANSWER_ADAPTER_FACTOR
     return 1 if ".lora_" in name or ".factors." in name else RATE_FACTORS.get(name.rpartition(".")[2], HEAD_FACTOR)
 
 
@@ -156,6 +159,11 @@ class PicTrainer(Trainer):
         caveat = {UNCHECKED: True} if is_unchecked else {}
         self._settings |= caveat
         return caveat
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if (adapter := self.model.answer_adapter) and not isinstance(self.model, PeftModel):  # it has a file of its own
+            self.model.load_state_dict(adapter.read_file(Path(resume_from_checkpoint).joinpath), strict=False)
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         if self._throughput is None:

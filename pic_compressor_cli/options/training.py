@@ -37,13 +37,20 @@ class TrainOptions(DataOptions):
     objective: str = option(
         "distill: match the decoder reading the text; quiz: the same, on questions made by rule; pretrain: rebuild and "
         "continue it; qa: answer questions; mixed: all four, in --shares, made afresh for as long as it runs; prompt: "
-        "train only the task prompt, on questions about plain text",
+        "train only the task prompt, on questions about plain text; answers: train the answer adapter and the "
+        "compressor, on questions, on ones to decline, and on ones made by rule",
         "distill",
-        choices=("distill", "quiz", "pretrain", "qa", "mixed", "prompt"),
+        choices=("distill", "quiz", "pretrain", "qa", "mixed", "prompt", "answers"),
     )
     shares: tuple[float, ...] = option(
-        "mixed: of qa, quiz, distill and pretrain, the last three on --text_data", (1, 1, 1, 1)
+        "mixed: of qa, quiz, distill and pretrain, the last three on --text_data (default: equal); answers: of --data, "
+        "each --question_data, the texts and the tables (default: 70% questions, 18% texts, 12% tables)",
+        (),
     )
+    question_data: tuple[str, ...] = option("answers: further passages with questions", ())
+    table_data: tuple[str, ...] = option("answers: real tables for lookups, beside made-up records", ())
+    answer_rank: int = option("answers: the rank of a new answer adapter", 16)
+    frozen_compressor: bool = option("answers: train the adapter alone, and leave memories as they are", False)
     base: str | None = option("the frozen model (default: HuggingFaceTB/SmolLM2-135M-Instruct)")
     base_revision: str | None = option("its commit, branch or tag")
     base_hub_id: str | None = option("the Hub id that an upload names, where the base is a folder")
@@ -71,9 +78,13 @@ class TrainOptions(DataOptions):
     )
     compressor_layers: int | None = option("that memory tokens run through (default: 6; all in the plain form)")
     lora_rank: int | None = option("of the compressor's adapter (default: 16)")
-    ratios: tuple[float, ...] = option("each example draws one; the first is the checkpoint's default", (4,))
+    ratios: tuple[float, ...] = option(
+        "each example draws one; the first is the checkpoint's default, and 0 reads the text", (4,)
+    )
     group_sizes: tuple[int, ...] = option("each example joins one of these numbers of passages", (1, 1, 1, 2, 4))
-    planted: float = option("qa and quiz: the share of passages that get random strings, and questions on them", 0.0)
+    planted: float = option(
+        "qa, quiz and answers: the share of passages that get random strings, and questions on them", 0.0
+    )
     prompt_steps: int = option(
         "qa: steps that first train a task prompt on text, if there is none or it has no lead", 150
     )

@@ -10,7 +10,7 @@ from . import tiny
 
 PUSH = """
 import sys
-from transformers import AutoModel, TrainingArguments
+from transformers import AutoModel, Trainer, TrainingArguments
 from pic_compressor.training import PicTrainer
 from pic_compressor_cli.__main__ import main
 checkpoint, base = sys.argv[1:]
@@ -23,6 +23,7 @@ except ValueError as error:
 model.push_to_hub("user/direct", base_hub_id="user/base", tags=["mine"])
 args = TrainingArguments("notes", use_cpu=True, hub_model_id="user/trainer", hub_token="hf_secret_for_tests")
 PicTrainer(model, args).push_to_hub(license="mit", model_name="stock field")
+Trainer(model, TrainingArguments("stock", use_cpu=True, hub_model_id="user/stock")).push_to_hub()
 
 flags = "--data notes --segment_size 24 --max_steps 2 --save_steps 1 --eval_size 12 --push_to_hub --data_license CC0"
 command = ["train", *flags.split(), "--base", base, "--output_dir", "run", "--hub_model_id", "user/command"]
@@ -31,11 +32,14 @@ assert main([*command, "--base_hub_id", "user/base"]) == 0
 """
 LOAD = """
 import json, sys, torch
+from huggingface_hub import is_offline_mode
 from transformers import AutoModel, pipeline
 text, revision = sys.argv[1:]
 model = AutoModel.from_pretrained("user/direct", trust_remote_code=True, revision=revision, device_map="cpu")
 nested = AutoModel.from_pretrained("user/nested", subfolder="pic", trust_remote_code=True, dtype=torch.bfloat16)
 model.save_pretrained("again")
+if not is_offline_mode():
+    model.push_to_hub("user/again")
 again = AutoModel.from_pretrained("again", trust_remote_code=True)
 answer = pipeline(model="user/direct", revision=revision, trust_remote_code=True)
 print(json.dumps({
@@ -55,11 +59,15 @@ def test_push_then_load_without_the_package(hub, python, bare_python, base, chec
     base_commit = hub.add_folder("user/base", Path(base))
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "private.txt").write_text("Confidential minutes. " + tiny.text(900))
+    earlier = {"weights": "0" * 8, "files": {"modeling_pic.py": ["0" * 8]}}
+    hub.commit("user/direct", {"run.json": json.dumps(earlier).encode(), "modeling_pic.py": b"", "handler.py": b""})
     assert "Give its Hub id" in python(PUSH, checkpoint, base, env=hub.env)
     assert not hub.resolve("user/refused")
+    assert [name for name in hub.files("user/direct") if name.endswith(".py") and "/" not in name] == ["handler.py"]
+    assert (tmp_path / "stock" / "training_args.bin").exists() and "training_args.bin" not in hub.files("user/stock")
     for repo in ("user/direct", "user/trainer", "user/command"):
         files = hub.files(repo)
-        assert {"config.json", "model.safetensors", "modeling_pic.py", "tokenizer.json", "README.md"} <= set(files)
+        assert {"config.json", "model.safetensors", "tokenizer.json", "README.md"} <= set(files)
         assert all(name.endswith((".py", ".json", ".md", ".jinja", ".safetensors")) for name in files)
         assert b"embed_tokens" not in files["model.safetensors"] and b"proj.weight" not in files["model.safetensors"]
         for private in ("hf_secret", "Confidential", str(tmp_path.parent), str(Path(base).parent)):
@@ -84,6 +92,8 @@ def test_push_then_load_without_the_package(hub, python, bare_python, base, chec
     }
     online = bare_python(snippet(card.text) + LOAD, text, commit, env=hub.env)
     assert json.loads(online.splitlines()[-1]) == expected
+    assert hub.files("user/again").keys() == hub.files("user/trainer").keys()
+    assert all(data == hub.files("user/trainer")[name] for name, data in hub.files("user/again").items() if "/" in name)
     assert json.loads(bare_python(LOAD, text, commit, env={**hub.env, "HF_HUB_OFFLINE": "1"})) == expected
 
 

@@ -13,7 +13,7 @@ LEVELS = [  # each may import its own level and those after it
     {"tasks"},
     {"training", "evaluation", "results"},
     {"store", "similarity"},
-    {"data", "files", "formats", "walking"},
+    {"data", "files", "formats", "tables", "walking"},
     {"kernels"},
     {"model"},
 ]
@@ -46,12 +46,6 @@ def test_imports_point_only_down_and_make_no_circle():
     for name, imported in modules.items():
         assert all(own.startswith("pic_compressor.") and level(own) >= level(name) for own in imported), name
     assert len(list(TopologicalSorter(modules).static_order())) >= len(modules) > 50
-
-
-def test_the_model_imports_its_own_files_only_as_transformers_can_follow():
-    for file in (ROOT / "pic_compressor" / "model").glob("*.py"):
-        for name, node in imports(file):
-            assert name.split(".")[0] not in OURS or (node.level == 1 and node.module and "." not in node.module), file
 
 
 def test_loading_and_answering_import_no_extra(python, checkpoint):

@@ -10,10 +10,9 @@ from transformers import AutoModel, Trainer, TrainingArguments
 
 from pic_compressor import training
 from pic_compressor.data import Passage, Question
-from pic_compressor.model import losses
 from pic_compressor.model.decoder.reader import Reader
 from pic_compressor.model.writers.gates import log_gates
-from pic_compressor.training import Mix, PicCollator, PicTrainer
+from pic_compressor.training import Mix, PicCollator, PicTrainer, losses
 
 from . import reference, tiny
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
+from ..decoder.layers import Factors
 from ..memory.memory import Memory
 from .pages import HIDDEN, Pages
 from .transfers import send
@@ -142,6 +143,7 @@ class MemoryCache(Cache):
         self.positions = torch.empty(len(rows), 0, device=device)  # of the own columns; infinite for padding
         self.planned = 0  # how many of the tokens to come may be read by `step`, a `FixedStep`
         self.step: Any = None
+        self.adapter: Factors | None = None  # acts on every token that is read from now on
 
     @property
     def nbytes(self) -> int:
@@ -183,7 +185,9 @@ class MemoryCache(Cache):
         shared = Shared(frozen, [row.position for row in self.rows], self.in_tokens(self.positions)[:, None, None])
         parents = [(source, self.rows[source]) for source in sources]
         forks = [Row(position=row.position, contexts=(*row.contexts, at), skips=row.skips) for at, row in parents]
-        return MemoryCache(len(self.layers), forks, [*self.shared, shared], self.positions.device, self.decoder)
+        forked = MemoryCache(len(self.layers), forks, [*self.shared, shared], self.positions.device, self.decoder)
+        forked.adapter = self.adapter
+        return forked
 
     def finish(self, are_finished: Sequence[bool]) -> None:
         """Spend no more work on these rows."""

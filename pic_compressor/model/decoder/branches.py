@@ -1,14 +1,15 @@
 """Several continuations of one context, which is read once and shared."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..attention.cache import MemoryCache, Part
-from ..attention.packing import Packing
+from ..attention.packing import Packing, batches
 from ..memory.memory import Memory
+from .layers import Factors
 from .passes import Observer, Pass
 from .reader import Reader, is_kv
 
@@ -16,18 +17,31 @@ from .reader import Reader, is_kv
 STEM = 0
 PADDING = -1
 IGNORE = -100  # in its `labels`
+BATCH_POSITIONS = 4096
 
 
 @dataclass
 class Tree:
-    """`stem` follows the context; each branch follows the stem, and sees no other branch."""
+    """`stem` follows the context; each branch follows the stem, and sees no other branch. `adapter` acts on both."""
 
     stem: list[int]
     branches: list[list[int]]
+    adapter: Factors | None = None
 
     @property
     def height(self) -> int:
         return len(self.stem) + max(map(len, self.branches))
+
+
+def tree_batches(contexts: Sequence[Sequence[Part]], trees: Sequence[Tree]) -> list[slice]:
+    sizes = [sum(map(len, [*parts, *tree.branches])) for parts, tree in zip(contexts, trees, strict=True)]
+    return list(batches(sizes, BATCH_POSITIONS))
+
+
+def _adapter_of(trees: Sequence[Tree]) -> Factors | None:
+    if len({tree.adapter is None for tree in trees}) > 1:
+        raise ValueError("Trees with and without an adapter cannot be read in one batch.")
+    return trees[0].adapter
 
 
 def open_trees(
@@ -36,12 +50,22 @@ def open_trees(
     """A cache with a row for each branch, after its context and stem, and the branches' embeddings."""
     pieces = [*(tree.stem for tree in trees), *(branch for tree in trees for branch in tree.branches)]
     embedded = embed([token for piece in pieces for token in piece]).split(list(map(len, pieces)))
-    trunks = [[*context, stem] for context, stem in zip(contexts, embedded, strict=False)]
-    if all(len(tree.branches) == 1 for tree in trees):  # with nothing to share, one pass reads it all
-        cache = reader.open([[(0, part) for part in trunk] for trunk in trunks])
+    stems, branches = embedded[: len(trees)], list(embedded[len(trees) :])
+    is_shared = len(branches) > len(trees)
+    if adapter := _adapter_of(trees):
+        cache = reader.prefill(contexts)
+        cache.adapter = adapter
+        if not is_shared:  # the stem is read in the same pass as its branch
+            pairs = zip(cache.rows, stems, strict=True)
+            cache.rows = [replace(row, insertions=(*row.insertions, (0, stem))) for row, stem in pairs]
+            return cache, branches
+        reader.read(cache, stems, keep=0)
     else:
-        cache = reader.prefill(trunks).fork([row for row, tree in enumerate(trees) for _ in tree.branches])
-    return cache, list(embedded[len(trees) :])
+        trunks = [[*context, stem] for context, stem in zip(contexts, stems, strict=True)]
+        if not is_shared:  # one pass reads it all
+            return reader.open([[(0, part) for part in trunk] for trunk in trunks]), branches
+        cache = reader.prefill(trunks)
+    return cache.fork([row for row, tree in enumerate(trees) for _ in tree.branches]), branches
 
 
 def embed_part(embed: Callable[[list[int]], Tensor], part: Part) -> Tensor:
@@ -58,30 +82,33 @@ def read_trees(
 ) -> Tensor:
     """The last states of the branches' tokens, end to end, at the indices `wanted`.
 
-    With gradients and without kv memories, a tree is one row under a mask, and `observe` sees all of it but the sink.
+    With gradients a tree is one row under a mask. Without kv memories and an adapter, its context is part of that row,
+    and `observe` sees all of it but the sink.
     """
     reader.check(contexts, [tree.height for tree in trees])
-    has_cells = any(is_kv(part) for parts in contexts for part in parts)
-    if has_cells or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         return reader.read(*open_trees(reader, embed, contexts, trees))[wanted]
+    adapter, parts = _adapter_of(trees), [part for context in contexts for part in context]
+    first_in_row = None if adapter or any(map(is_kv, parts)) else 1
+    with torch.set_grad_enabled(any(isinstance(part, Memory) for part in parts)):
+        cache = reader.prefill([context[:first_in_row] for context in contexts], refresh=False)
+    cache.adapter = adapter
     pieces: list[Tensor] = []
     positions: list[int] = []
     numbers: list[int] = []
     lengths = []
-    for (sink, *parts), tree in zip(contexts, trees, strict=True):
-        parts += [tree.stem, [token for branch in tree.branches for token in branch]]
-        own = [embed_part(embed, part) for part in parts]
-        pieces += own
-        lengths.append(sum(map(len, own)))
-        end = len(sink) + lengths[-1] - len(own[-1])
-        positions += [*range(len(sink), end), *(end + at for branch in tree.branches for at in range(len(branch)))]
-        numbers += [STEM] * (end - len(sink)) + [n for n, branch in enumerate(tree.branches, 1) for _ in branch]
-    cache, branches = reader.prefill([[reader.layout.sink]] * len(trees), refresh=False), reader.tensor(numbers)
+    for context, tree, row in zip(contexts, trees, cache.rows, strict=True):
+        trunk = [*(context[first_in_row:] if first_in_row else ()), tree.stem]
+        pieces += [embed_part(embed, part) for part in (*trunk, [token for ids in tree.branches for token in ids])]
+        end = row.position + sum(map(len, trunk))
+        lengths.append(end - row.position + len(pieces[-1]))
+        positions += [*range(row.position, end), *(end + at for branch in tree.branches for at in range(len(branch)))]
+        numbers += [STEM] * (end - row.position) + [n for n, branch in enumerate(tree.branches, 1) for _ in branch]
+    branches = reader.tensor(numbers)
     run = Pass(cache, Packing(lengths, branches.device), reader.tensor(positions), branches=branches)
     wanted = reader.tensor([at for at, number in enumerate(numbers) if number != STEM])[wanted]
-    return reader.stack.norm(
-        reader.run(run, torch.cat([own.to(reader.model.dtype) for own in pieces]), wanted, observe)
-    )
+    hidden = torch.cat([piece.to(reader.model.dtype) for piece in pieces])
+    return reader.stack.norm(reader.run(run, hidden, wanted, observe))
 
 
 def unpack_trees(input_ids: Tensor, branch_ids: Tensor, labels: Tensor) -> tuple[list[Tree], Tensor]:

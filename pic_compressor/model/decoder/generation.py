@@ -1,7 +1,5 @@
 """Settings for the stock `generate`, which is the only decoding loop."""
 
-import re
-from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -71,15 +69,14 @@ def prepare_call(
 def continue_rows(model: Any, cache: MemoryCache, prompts: list[Tensor], options: dict[str, Any]) -> list[list[int]]:
     """The tokens that follow each row's embeddings, up to a stop token; greedily, unless `options` say otherwise."""
     if asked := options.get("generation_config"):  # generate() would warn of a config beside other settings
-        limit = min(options["max_new_tokens"], asked.max_new_tokens or options["max_new_tokens"])
+        limit = token_limit(options["max_new_tokens"], options)
         fields = {name: value for name, value in asked.to_diff_dict().items() if name != "transformers_version"}
         options = {**fields, **options, "generation_config": None, "max_new_tokens": limit}
     options = greedy_unless_asked(model.generation_config, options)
     chosen = partial(setting, model.generation_config, options)
     if (chosen("num_return_sequences") or 1) > 1 or options.get("return_dict_in_generate"):
         raise ValueError("An answer is one text. For several, or for scores, call generate().")
-    given = chosen("eos_token_id")
-    stops = model.stop_ids | set(torch.tensor([] if given is None else given).flatten().tolist())
+    stops = stop_tokens(model, options)
     criteria = StoppingCriteriaList(options.get("stopping_criteria") or ())
     if (chosen("num_beams") or 1) == 1:
         criteria.append(SpareFinished(cache, stops))
@@ -88,6 +85,21 @@ def continue_rows(model: Any, cache: MemoryCache, prompts: list[Tensor], options
     own = {**options, **ending, "stopping_criteria": criteria, "return_dict_in_generate": False}
     rows = model.generate(inputs_embeds=embeddings, attention_mask=mask, cache=cache, **own).tolist()
     return [list(takewhile(lambda token: token not in stops, row)) for row in rows]
+
+
+def stop_tokens(model: Any, options: dict[str, Any]) -> set[int]:
+    given = setting(model.generation_config, options, "eos_token_id")
+    return model.stop_ids | set(torch.tensor([] if given is None else given).flatten().tolist())
+
+
+def token_limit(max_new_tokens: int, options: dict[str, Any]) -> int:
+    """The call's own generation config may lower the limit of an answer."""
+    return min(max_new_tokens, getattr(options.get("generation_config"), "max_new_tokens", None) or max_new_tokens)
+
+
+def count_beams(options: dict[str, Any]) -> int:
+    """Of an answer, which is greedy unless the call asks for more."""
+    return options.get("num_beams") or getattr(options.get("generation_config"), "num_beams", None) or 1
 
 
 def setting(config: GenerationConfig, options: dict[str, Any], name: str) -> Any:
@@ -109,26 +121,6 @@ def greedy_unless_asked(config: GenerationConfig, options: dict[str, Any]) -> di
     asked = options.get("generation_config")
     steering = [name for name, value in GREEDY.items() if getattr(config, name, None) not in (None, value)]
     return {name: GREEDY[name] for name in steering if getattr(asked, name, None) is None} | options
-
-
-class AnswerEnd(StoppingCriteria):
-    """Ends an answer before the decoder asks itself another question, and a short one at a blank line or `closing`.
-
-    An `instruction` may rightly get many paragraphs, and one that asks for questions gets them.
-    """
-
-    def __init__(self, decode: Callable[[list[int]], str], instruction: str | None, closing: str = "") -> None:
-        ends = r"\n\s*Question:" + (r"|\n[^\S\n]*\n" if instruction is None else "")
-        ends += f"|{re.escape(closing)}" if closing and instruction is None else ""
-        wants_questions = re.search(r"questions|quiz|\bask|Question:", instruction or "", re.IGNORECASE)
-        self.decode, self.end = decode, re.compile("(?!)" if wants_questions else ends)
-
-    def text(self, ids: list[int]) -> str:
-        return self.end.split(self.decode(ids).lstrip(), maxsplit=1)[0].rstrip()
-
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        ended = [bool(self.end.search(self.decode(row).lstrip())) for row in input_ids.tolist()]
-        return torch.tensor(ended, device=input_ids.device)
 
 
 class SpareFinished(StoppingCriteria):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..attention.rotation import Rotation
 from .products import project
 
 Step = Callable[[Tensor], Tensor]
+Factors = Mapping[str, tuple[Tensor, Tensor]]  # LoRA's down and up matrices, by the path of the decoder's projection
 
 ARCHITECTURES = ("gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
 VISION_ARCHITECTURES = ("idefics3",)  # which the first SmolVLMs are
@@ -29,6 +30,17 @@ class Projection:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return project(inputs, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class AdaptedProjection:
+    projection: Step
+    down: Tensor
+    up: Tensor
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        outputs = self.projection(inputs)
+        return outputs + F.linear(F.linear(inputs.to(self.down.dtype), self.down), self.up).to(outputs.dtype)
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,14 @@ class Stack:
             head = partial(_elsewhere, head, device)
         return cls(layers, norm, head)
 
+    def adapted(self, adapter: Factors) -> "Stack":
+        """The same weights, with an adapter's terms beside the projections."""
+        layers = []
+        for layer, factors in zip(self.layers, by_layer(adapter), strict=True):
+            adapted = {name: AdaptedProjection(layer.projections[name], *pair) for name, pair in factors.items()}
+            layers.append(replace(layer, projections={**layer.projections, **adapted}))
+        return replace(self, layers=layers)
+
     @property
     def compressed(self) -> list[int]:
         """The layers whose cells a memory selects among. Sliding ones keep their window whole."""
@@ -116,6 +136,15 @@ class Stack:
     @property
     def sliding(self) -> list[int]:
         return [at for at, layer in enumerate(self.layers) if layer.window]
+
+
+def by_layer(adapter: Factors) -> list[Factors]:
+    """Each layer's factors, by the last part of their paths."""
+    layers: dict[str, dict[str, tuple[Tensor, Tensor]]] = {}
+    for path, pair in adapter.items():
+        layer, _, name = path.rsplit(".", 2)
+        layers.setdefault(layer, {})[name] = pair
+    return list(layers.values())
 
 
 def _layer(module: Any, body: Any, window: int | None, move: Callable[[Tensor, torch.device], Tensor]) -> Layer:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, ClassVar, TypeGuard
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -45,6 +46,7 @@ class Reader:
     def __init__(self, model: PreTrainedModel, layout: Layout, name: str, weight_bits: int | None = None) -> None:
         self.model, self.layout, self.name, self.weight_bits = model, layout, name, weight_bits
         self.checkpoints = False
+        self._adapted: WeakKeyDictionary[MemoryCache, Stack] = WeakKeyDictionary()
         self.layer_passes = 0  # of one token through one layer, forward or back: by these a trainer measures its speed
         self._known = _Known(weights_state(model), Stack.of(model))
         if weight_bits not in (None, 8):
@@ -80,14 +82,20 @@ class Reader:
         depth: int | None = None,
     ) -> Tensor:
         """`Pass.run` over the first `depth` layers, or all."""
-        layers = self.stack.layers[:depth]
-        self.count(hidden, len(layers), wanted)
+        self.count(hidden, len(self.stack.layers[:depth]), wanted)
         if kernels := self._kernels():
-            return kernels.run(run, len(layers), hidden, wanted, observe, ahead)
-        is_whole = wanted is None and observe is None and depth is None
-        if run.cache.planned and is_whole and (step := step_for(run, self.stack, hidden)):
+            return kernels.run(run, len(self.stack.layers[:depth]), hidden, wanted, observe, ahead)
+        stack, is_whole = self._stack_for(run.cache), wanted is None and observe is None and depth is None
+        if run.cache.planned and is_whole and (step := step_for(run, stack, hidden)):
             return step(run, hidden)
-        return run.run(layers, hidden, wanted, observe, ahead, self.checkpoints)
+        return run.run(stack.layers[:depth], hidden, wanted, observe, ahead, self.checkpoints)
+
+    def _stack_for(self, cache: MemoryCache) -> Stack:
+        if cache.adapter is None:
+            return self.stack
+        if cache not in self._adapted:
+            self._adapted[cache] = self.stack.adapted(cache.adapter)
+        return self._adapted[cache]
 
     def count(self, hidden: Tensor, layers: int, wanted: Tensor | None) -> None:
         finished = len(hidden) * (layers - 1) + len(hidden if wanted is None else wanted)

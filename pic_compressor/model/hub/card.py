@@ -2,18 +2,41 @@
 
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from huggingface_hub import ModelCard, ModelCardData
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from ..answer_adapter import AnswerAdapter
 from ..configuration_pic import PicCompressorConfig
+from ..decoder.branches import Tree
 from ..decoder.loading import public_name
 from .card_tables import table
 
 CARD_NAME = "README.md"
 RECORD_NAME = "run.json"
 TEMPLATE_NAME = "card_template.md"
+
+
+class SavedModel(Protocol):
+    """What cards and checkpoints need of a `PicCompressorModel`, whose module imports this one."""
+
+    config: PicCompressorConfig
+    tokenizer: PreTrainedTokenizerBase
+    record: dict[str, Any]
+    card_template: Path
+    answer_adapter: AnswerAdapter | None
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def rebuild_id(self) -> int: ...
+
+    def question_tree(self, questions: list[str]) -> Tree: ...
+
+    def state_dict(self) -> dict[str, Tensor]: ...
 
 
 def weights_checksum(weights: dict[str, Tensor]) -> str:
@@ -24,7 +47,7 @@ def weights_checksum(weights: dict[str, Tensor]) -> str:
     return f"{checksum:08x}"
 
 
-def current_record(model: Any) -> dict[str, Any]:
+def current_record(model: SavedModel) -> dict[str, Any]:
     """The model's `record`, less any results and limits that other weights than the present ones gave."""
     checksum = weights_checksum(model.state_dict())
     if model.record.get("weights", checksum) == checksum:
@@ -32,18 +55,18 @@ def current_record(model: Any) -> dict[str, Any]:
     return {**model.record, "results": {}, "limits": [], "changed": True, "weights": checksum}
 
 
-def record_stage(model: Any, stage: dict[str, Any]) -> None:
+def record_stage(model: SavedModel, stage: dict[str, Any]) -> None:
     stages = [*model.record.get("stages", []), stage]
     model.record.update(current_record(model), stages=stages, changed=False, decoder=model.fingerprint)
 
 
-def describe(model: Any, **metadata: Any) -> None:
+def describe(model: SavedModel, **metadata: Any) -> None:
     """Add fields such as `license`, `language` and `tags` to the card's header."""
     given = {name: value for name, value in metadata.items() if value}
     model.record["metadata"] = {**model.record.get("metadata", {}), **given}
 
 
-def round_weights(model: Any) -> None:
+def round_weights(model: SavedModel) -> None:
     """Round what was trained to float16, and keep its record. What 16 bits hold exactly is stored in 16 bits."""
     changed = current_record(model).get("changed", False)
     for tensor in model.state_dict().values():

@@ -1,7 +1,7 @@
-"""Puts a checkpoint's files into a folder, and tells those of an earlier checkpoint from the user's own.
+"""Puts a checkpoint's files into a folder, and tells those of an earlier checkpoint from the user's.
 
-`run.json` lists, under `files`, the checksums of what was written beside it. A file that it does not list, as in an
-adapter's folder, is judged by what it holds.
+`run.json` lists, under `files`, the checksums of what was written with it. A card or code is replaced only while it
+has its checksum. Weights, config and tokenizer are the model, which other tools may have saved too.
 """
 
 import json
@@ -9,57 +9,120 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers.dynamic_module_utils import get_relative_import_files
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from ..configuration_pic import PicCompressorConfig
-from .card import CARD_NAME, RECORD_NAME, TEMPLATE_NAME
+from .card import CARD_NAME, RECORD_NAME
 from .saving import check_replaceable, draft_folder, put_in_place
 
 KIND = "a PIC checkpoint's unedited file"
 MAX_JSON_BYTES = 10_000_000
-CARD_TITLE = "# PIC compressor for "
-CARD_SECTIONS = ["Use", "Training", "Results", "Limits"]
-CARD_ENDINGS = ("it can reveal its text.", "cannot read `kv` memories.")
 TRAINER_CARD = b"<!-- This model card has been generated automatically"  # its reader is told to remove this
-SAVE_SECONDS = 10  # a card that is this much newer than its record was edited
+TRAINER_ARGUMENTS = "training_args.bin"
+
+Checksums = dict[str, list[str]]  # by a file's path in the checkpoint
 
 
-def save_files(folder: str | os.PathLike[str], write: Callable[[Path], Any]) -> None:
+def save_files(folder: str | os.PathLike[str], write: Callable[[Path], object]) -> None:
     """`write` fills a draft. Its files move into `folder` only if they would replace nothing but earlier output."""
     folder = Path(folder)
     with draft_folder(folder) as draft:
         write(draft)
         check_files(draft, folder)
-        if record := read_json(draft / RECORD_NAME):
-            # Until every file has moved, the record vouches for the old and the new, so a kill can be saved over.
-            old, new = _listed(folder), record["files"]
-            both = {name: old.get(name, []) + sums + _checksums(folder / name) for name, sums in new.items()}
-            write_record(draft, {**record, "files": old | both})
-            put_in_place(draft / RECORD_NAME, folder / RECORD_NAME)
-        # The weights come last: a folder that has them is whole.
-        for file in sorted(draft.rglob("*"), key=lambda file: file.suffix == ".safetensors"):
-            if file.is_file():
-                (target := folder / file.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
-                put_in_place(file, target)
-        if record:
-            write_record(draft, {**record, "files": old | new})
-            put_in_place(draft / RECORD_NAME, folder / RECORD_NAME)
+        names = file_names(draft)
+        if RECORD_NAME in names:
+            _move_with_record(draft, folder)
+        else:
+            _move(names, draft, folder)
+    if any(name.endswith(".safetensors") for name in names):
+        _ignore_trainer_arguments(folder)
+
+
+def _move_with_record(draft: Path, folder: Path) -> None:
+    def put_record(files: Checksums) -> None:
+        write_record(draft, {**record, "files": files})
+        put_in_place(draft / RECORD_NAME, folder / RECORD_NAME)
+
+    record = read_json(draft / RECORD_NAME)
+    earlier, written = listed_files(folder / RECORD_NAME), record["files"]
+    # Until every file has moved, the record vouches for the old and the new, so a kill can be saved over.
+    either = {name: [*earlier.get(name, []), *written[name], *_checksums(folder / name)] for name in written}
+    put_record(earlier | either)
+    _move(written, draft, folder)
+    if SAFE_WEIGHTS_NAME in written:  # a whole checkpoint, and not its card alone
+        _remove(earlier.keys() - written.keys(), folder)
+        put_record(written)
+    else:
+        put_record(earlier | written)
+
+
+def _move(names: Iterable[str], draft: Path, folder: Path) -> None:
+    """The weights come last: a folder that has them is whole."""
+    for name in sorted(names, key=lambda name: (name.endswith(".safetensors"), name == SAFE_WEIGHTS_NAME)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        put_in_place(draft / name, folder / name)
+
+
+def _remove(names: Iterable[str], folder: Path) -> None:
+    """Take away what only the earlier checkpoint had, such as its code or its adapter. Edited code stays."""
+    for name in names:
+        file = folder / name
+        if file.parent.resolve().is_relative_to(folder.resolve()) and file.is_file() and _is_ours(folder, name):
+            file.unlink()
+            with suppress(OSError):  # it holds other files
+                file.parent.rmdir()
+
+
+def _ignore_trainer_arguments(folder: Path) -> None:
+    """The stock `Trainer` puts a pickle with local paths beside the model, and uploads what `.gitignore` lets through.
+
+    During a run it saves the model in `checkpoint-N`, and uploads the folder above.
+    """
+    uploaded = folder.parent if re.fullmatch(r"checkpoint-\d+", folder.name) else folder
+    rules = uploaded / ".gitignore"
+    text = rules.read_bytes() if rules.exists() else b""
+    if TRAINER_ARGUMENTS.encode() not in text:
+        with rules.open("a") as file:
+            file.write(f"\n{TRAINER_ARGUMENTS}\n" if text else f"{TRAINER_ARGUMENTS}\n")
 
 
 def check_files(draft: Path, folder: Path) -> None:
     """Raise if a file of `draft` would replace something in `folder` that is not earlier output."""
-    for file in sorted(filter(Path.is_file, draft.rglob("*"))):
-        check_replaceable(folder / file.relative_to(draft), KIND, partial(_is_earlier, file))
+    for name in file_names(draft):
+        if (folder / name).is_file() and file_checksum(draft / name) == file_checksum(folder / name):
+            continue
+        if name.startswith("adapter_"):  # a user's adapter replaces one for the same checkpoint
+            check_replaceable(folder / name, KIND, lambda _: _adapted_model(draft) == _adapted_model(folder) != {})
+        else:
+            check_names(folder, [name])
 
 
 def check_names(folder: Path, names: Iterable[str]) -> None:
     for name in names:
-        check_replaceable(folder / name, KIND, _is_own)
+        check_replaceable(folder / name, KIND, lambda file: _is_ours(folder, file.relative_to(folder).as_posix()))
+
+
+def _adapted_model(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / ADAPTER_CONFIG_NAME)
+    return {key: value for key, value in config.items() if key == "base_model_name_or_path"}
+
+
+def _is_ours(folder: Path, name: str) -> bool:
+    file = folder / name
+    if name == RECORD_NAME:
+        return is_record(file)
+    checksums = listed_files(folder / RECORD_NAME).get(name, [])
+    if file_checksum(file) in checksums:
+        return True
+    if not is_checkpoint(folder):
+        return False
+    if file.suffix in (".md", ".py"):
+        return name == CARD_NAME and TRAINER_CARD in file.read_bytes()
+    return bool(checksums) or file.parent == folder
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -70,52 +133,12 @@ def is_record(file: Path) -> bool:
     return bool(re.fullmatch("[0-9a-f]{8}", str(read_json(file).get("weights"))))
 
 
-def _is_earlier(new: Path, old: Path) -> bool:
-    if file_checksum(new) == file_checksum(old):
-        return True
-    if old.name.startswith("adapter_"):  # an adapter replaces one for the same checkpoint
-        ours, theirs = (read_json(file.with_name(ADAPTER_CONFIG_NAME)) for file in (new, old))
-        return bool(theirs) and ours.get("base_model_name_or_path") == theirs.get("base_model_name_or_path")
-    return _is_own(old)
+def listed_files(record: Path) -> Checksums:
+    return read_json(record).get("files", {}) if is_record(record) else {}
 
 
-def _is_own(file: Path) -> bool:
-    if file.name == RECORD_NAME:
-        return is_record(file)
-    if file.suffix not in (".md", ".py") and is_checkpoint(file.parent):
-        return True  # weights, config and tokenizer are the model, which other tools may have saved too
-    if file.name == CARD_NAME and is_checkpoint(file.parent) and TRAINER_CARD in file.read_bytes():
-        return True
-    if listed := _listed(file.parent).get(file.name):
-        return file_checksum(file) in listed
-    if file.suffix == ".py":
-        return file.name in _code_names(file.parent)
-    if file.name == CARD_NAME:
-        return _is_plain_card(file)
-    return file.name == TEMPLATE_NAME and CARD_TITLE.encode() in file.read_bytes()
-
-
-def _code_names(folder: Path) -> set[str]:
-    entry = folder / "modeling_pic.py"
-    try:
-        return {entry.name, *(Path(file).name for file in get_relative_import_files(entry))}
-    except (OSError, ValueError):
-        return set()
-
-
-def _is_plain_card(card: Path) -> bool:
-    text, record = card.read_text("utf-8", "replace"), card.with_name(RECORD_NAME)
-    return (
-        is_record(record)
-        and card.stat().st_mtime < record.stat().st_mtime + SAVE_SECONDS
-        and f"---\n\n{CARD_TITLE}" in text
-        and re.findall("^## (.*)", text, re.MULTILINE) == CARD_SECTIONS
-        and text.rstrip().endswith(CARD_ENDINGS)
-    )
-
-
-def _listed(folder: Path) -> dict[str, list[str]]:
-    return read_json(folder / RECORD_NAME).get("files", {}) if is_record(folder / RECORD_NAME) else {}
+def file_names(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
 
 
 def _checksums(file: Path) -> list[str]:

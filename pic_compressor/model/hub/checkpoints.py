@@ -1,38 +1,51 @@
 """Loading, saving and uploading a checkpoint: its trained weights, code, tokenizer and card, and nothing private."""
 
 import copy
+import glob
 import json
 import os
 import shutil
 import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import CommitInfo, HfApi
+from huggingface_hub.errors import EntryNotFoundError
 from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoTokenizer
-from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import SAFE_WEIGHTS_NAME, cached_file, logging
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, cached_file, logging
 
 from ..configuration_pic import CHECKPOINT_VERSION, PicCompressorConfig
 from ..decoder.fingerprint import same_decoder
 from ..decoder.loading import check_options, hub_options, public_name
 from ..pipeline_pic import TASK, PicQuestionAnsweringPipeline
 from ..writers.adapters import match_ranks
-from .card import CARD_NAME, RECORD_NAME, TEMPLATE_NAME, current_record, make_card
-from .checkpoint_folder import check_files, file_checksum, save_files, write_record
+from .card import CARD_NAME, RECORD_NAME, TEMPLATE_NAME, SavedModel, current_record, make_card
+from .checkpoint_folder import check_files, file_checksum, file_names, listed_files, save_files, write_record
+from .flattening import ENTRY_MODULE, class_reference, write_code
 from .saving import draft_folder
+
+MODEL_CLASS = "PicCompressorModel"
 
 logger = logging.get_logger(__name__)
 
 
-def load(kind: type, path: str, config: Any, decoder: Any, tokenizer: Any, options: dict[str, Any]) -> Any:
-    """A model of the class `kind`. The arguments are those of its `from_pretrained`."""
+def load(
+    model_class: type[PreTrainedModel],
+    path: str,
+    config: PicCompressorConfig | None,
+    decoder: PreTrainedModel | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+    options: dict[str, Any],
+) -> PreTrainedModel:
+    """The arguments are those of `PicCompressorModel.from_pretrained`."""
     where = {
         "revision": options.pop("revision", None),
         "subfolder": options.pop("subfolder", ""),
@@ -49,13 +62,14 @@ def load(kind: type, path: str, config: Any, decoder: Any, tokenizer: Any, optio
         )
     if tokenizer is None and _find(path, "tokenizer.json", where):
         tokenizer = AutoTokenizer.from_pretrained(path, config=config, **where)
-    try:
+    with _naming_damage(path):
         weights = load_file(cached_file(path, SAFE_WEIGHTS_NAME, **where))
-    except SafetensorError as error:
-        raise ValueError(f"The weights of {path} are damaged: {error}") from error
     with torch.random.fork_rng(devices=[]):
-        model = kind(config, decoder, tokenizer, **options)
+        model = model_class(config, decoder, tokenizer, **options)
         match_ranks(model, weights)
+    if model.answer_adapter:
+        with _naming_damage(path):
+            weights |= model.answer_adapter.read_file(lambda name: cached_file(path, name, **where))
     wanted = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if wrong := sorted(set(wanted.items()) ^ {(name, tensor.shape) for name, tensor in weights.items()}):
         raise ValueError(f"{path} was not trained for {model.decoder_name} with this config: {wrong[0][0]} differs.")
@@ -75,49 +89,58 @@ def load(kind: type, path: str, config: Any, decoder: Any, tokenizer: Any, optio
     return model.eval()
 
 
+@contextmanager
+def _naming_damage(path: str) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise ValueError(f"The weights of {path} are damaged: {error}") from error
+
+
 def _find(path: str, name: str, where: dict[str, Any]) -> str | None:
     return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **where)
 
 
 def write_checkpoint(
-    model: Any, folder: Path, state_dict: dict[str, Tensor] | None = None, repo_id: str | None = None
+    model: SavedModel, folder: Path, state_dict: dict[str, Tensor] | None = None, repo_id: str | None = None
 ) -> None:
     """Into an empty folder. For the repository `repo_id`, it names no local path."""
     if any(".lora_" in name for name in model.state_dict()):
         raise ValueError("This model has a PEFT adapter. Save the PeftModel, or call merge_and_unload() first.")
     weights = {name: tensor.detach().cpu() for name, tensor in (state_dict or model.state_dict()).items()}
     stored = {name: (t.half() if torch.equal(t.half().to(t), t) else t).contiguous() for name, t in weights.items()}
-    save_file(stored, folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
-    custom_object_save(model, folder)
     config = public_config(model.config) if repo_id else copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], None
+    if model.answer_adapter:
+        prompt = [token for token in model.question_tree(["?"]).stem if token < model.rebuild_id]
+        decoder_name = public_name(config.decoder_model or config.base_model)
+        model.answer_adapter.move_to_file(stored, folder, decoder_name, prompt)
+    save_file(stored, folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
+    write_code(folder)
+    config.architectures, config.dtype = [MODEL_CLASS], None
     config.format_version = CHECKPOINT_VERSION  # whatever it was loaded from, it may now use later settings
-    config.auto_map = {"AutoConfig": _reference(type(config))}
-    config.auto_map |= dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), _reference(type(model)))
-    config.custom_pipelines = {TASK: {"impl": _reference(PicQuestionAnsweringPipeline), "pt": ["AutoModel"]}}
-    config.save_pretrained(folder)
+    config.auto_map = {"AutoConfig": class_reference("configuration_pic", PicCompressorConfig.__name__)}
+    config.auto_map |= dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), class_reference(ENTRY_MODULE, MODEL_CLASS))
+    pipeline = class_reference("pipeline_pic", PicQuestionAnsweringPipeline.__name__)
+    config.custom_pipelines = {TASK: {"impl": pipeline, "pt": ["AutoModel"]}}
+    config.to_json_file(folder / CONFIG_NAME)  # as remote code, `save_pretrained` would copy its module to the top
     model.tokenizer.save_pretrained(folder)
     shutil.copyfile(model.card_template, folder / TEMPLATE_NAME)
     _write_card(model, folder, config, repo_id)
 
 
-def _reference(kind: type) -> str:
-    return f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}"
-
-
-def save_card(model: Any, folder: str | os.PathLike[str]) -> None:
+def save_card(model: SavedModel, folder: str | os.PathLike[str]) -> None:
     """Write `README.md` and `run.json`. A README that is not this model's kind of card, or was edited, stays."""
     save_files(folder, lambda draft: _write_card(model, draft, model.config, None))
 
 
-def _write_card(model: Any, folder: Path, config: PicCompressorConfig, repo_id: str | None) -> None:
+def _write_card(model: SavedModel, folder: Path, config: PicCompressorConfig, repo_id: str | None) -> None:
     record = current_record(model)
     make_card(model.card_template, config, record, repo_id).save(folder / CARD_NAME)
-    files = {file.name: [file_checksum(file)] for file in sorted(folder.iterdir()) if file.is_file()}
+    files = {name: [file_checksum(folder / name)] for name in file_names(folder)}
     write_record(folder, {**record, "files": files})
 
 
-def check_destination(model: Any, folder: str | os.PathLike[str]) -> None:
+def check_destination(model: SavedModel, folder: str | os.PathLike[str]) -> None:
     """Raise now if `save_pretrained` could not write to `folder`."""
     with draft_folder(Path(folder)) as draft:
         write_checkpoint(model, draft)
@@ -140,7 +163,9 @@ def public_config(config: PicCompressorConfig) -> PicCompressorConfig:
     return config
 
 
-def upload(model: Any, repo_id: str, private: bool | None, token: bool | str | None, **commit: Any) -> CommitInfo:
+def upload(
+    model: SavedModel, repo_id: str, private: bool | None, token: bool | str | None, **commit: Any
+) -> CommitInfo:
     """A fresh copy of the checkpoint goes up, so that nothing which lies in a folder beside it can go along."""
     public_config(model.config)  # refuses before a repository is made
     api = HfApi(token=token)
@@ -149,4 +174,13 @@ def upload(model: Any, repo_id: str, private: bool | None, token: bool | str | N
         api.create_branch(repo_id, branch=commit["revision"], exist_ok=True)
     with draft_folder(Path(tempfile.gettempdir()), uuid.uuid4().hex) as folder:
         write_checkpoint(model, folder, repo_id=repo_id)
-        return api.upload_folder(repo_id=repo_id, folder_path=folder, **commit)
+        outdated = _earlier_files(api, repo_id, commit.get("revision")) - set(file_names(folder))
+        patterns = [glob.escape(name) for name in sorted(outdated)]
+        return api.upload_folder(repo_id=repo_id, folder_path=folder, delete_patterns=patterns or None, **commit)
+
+
+def _earlier_files(api: HfApi, repo_id: str, revision: str | None) -> set[str]:
+    """The files of the checkpoint that the repository holds now, if it holds one."""
+    with suppress(EntryNotFoundError):
+        return set(listed_files(Path(api.hf_hub_download(repo_id, RECORD_NAME, revision=revision))))
+    return set()

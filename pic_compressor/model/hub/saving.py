@@ -9,27 +9,28 @@ from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
+from safetensors import SafetensorError
 
 DRAFT_PREFIX = ".pic-draft-"
 
-IsOwn = Callable[[Path], bool]
+FileTest = Callable[[Path], bool]
 
 
-def check_replaceable(path: str | os.PathLike[str], kind: str, is_own: IsOwn) -> None:
-    """Raise unless `path` is free, is an empty file, or passes `is_own`. `kind` reads as "a PIC memory" does."""
+def check_replaceable(path: str | os.PathLike[str], kind: str, is_same_kind: FileTest) -> None:
+    """Raise unless `path` is free, is an empty file, or passes `is_same_kind`. `kind` reads like "a PIC memory"."""
     path = Path(path)
-    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_own(path))):
+    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_same_kind(path))):
         raise ValueError(f"{path} exists and is not {kind}, so it was left as it is. Move it, or save elsewhere.")
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], kind: str, is_own: IsOwn) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str], kind: str, is_same_kind: FileTest) -> Iterator[Path]:
     """Yields a file to write, which then takes the place of `path`. Writers of one path take turns."""
-    check_replaceable(path, kind, is_own)
+    check_replaceable(path, kind, is_same_kind)
     target = Path(os.path.realpath(path))
     with draft_folder(target.parent, target.name) as folder:
         yield folder / target.name
-        check_replaceable(path, kind, is_own)
+        check_replaceable(path, kind, is_same_kind)
         put_in_place(folder / target.name, target)
 
 
@@ -49,8 +50,8 @@ def draft_folder(parent: Path, name: str = "") -> Iterator[Path]:
         try:
             yield folder
         except Exception as error:
-            # safetensors and tokenizers report a full disk in exceptions of their own.
-            if isinstance(error, OSError) or "(os error " in str(error):
+            # A failed write is a SafetensorError in safetensors, and a bare Exception in tokenizers.
+            if isinstance(error, OSError | SafetensorError) or type(error) is Exception:
                 raise OSError(f"Could not write {parent / name}: {error}") from error
             raise
 

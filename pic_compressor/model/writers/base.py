@@ -85,8 +85,8 @@ class Writer(nn.Module):
         """How many slots `forward` writes for the segment."""
         return segment.slots
 
-    def write(self, texts: Sequence[Tokens], slots: Sequence[int]) -> list[Memory]:
-        """One level of compression, with gradients."""
+    def write(self, texts: Sequence[Tokens], slots: Sequence[int], even: bool = False) -> list[Memory]:
+        """One level of compression, with gradients. With `even`, every head keeps as many cells."""
         if not texts:
             return []
         identity, device = (self.target.name, self.target.fingerprint), self.reader.model.device
@@ -99,7 +99,7 @@ class Writer(nn.Module):
         ]
         for jobs in tqdm(self._plan(drafts), desc="Compressing", delay=3, leave=False, disable=self.training or None):
             contexts = [draft.latest(self.context_slots) for draft, _ in jobs]
-            batch = SegmentBatch([segment for _, segment in jobs], device, contexts)
+            batch = SegmentBatch([segment for _, segment in jobs], device, contexts, even)
             for (draft, _), piece in zip(jobs, self(batch).by_segment(batch, self.width), strict=True):
                 draft.add(piece)
         return [draft.finish() for draft in drafts]

@@ -21,12 +21,17 @@ class SegmentBatch:
     """Segments as tensors. `ids`, `salience` and `offsets` are packed by token; `centres` and `ranks` by slot."""
 
     def __init__(
-        self, segments: Sequence[Segment], device: torch.device, contexts: Sequence[Memory | None] = ()
+        self,
+        segments: Sequence[Segment],
+        device: torch.device,
+        contexts: Sequence[Memory | None] = (),
+        even: bool = False,
     ) -> None:
         def packed(arrays: list[np.ndarray]) -> Tensor:
             return send(torch.from_numpy(np.concatenate(arrays)), device)
 
         self.segments, self.contexts = segments, contexts or [None] * len(segments)  # the memory before each
+        self.even = even  # whether every head keeps as many cells
         self.first_slots = send(torch.tensor([s.first_slot for s in segments]), device)
         self.tokens = Packing([len(s.ids) for s in segments], device)
         self.slots = Packing([s.slots for s in segments], device)

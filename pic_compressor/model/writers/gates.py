@@ -17,16 +17,21 @@ GATE_FLOOR = 1e-3  # bounds the gradient of a gate's logarithm
 
 
 def choose(batch: SegmentBatch, scores: Tensor, soft: bool) -> tuple[Tensor, Tensor | None]:
-    """Which of (tokens, layers × heads) cells are kept, and their gates."""
+    """Which of (tokens, layers × heads) cells are kept, and their gates.
+
+    The cells in a row compete: all those of a segment or, for even heads, those of one head in a segment.
+    """
+    heads, slots = scores.shape[1], batch.slots.lengths
 
     def counts(slots: Sequence[int]) -> Tensor:
-        return send(torch.tensor(slots) * scores.shape[1], scores.device)
+        each = torch.tensor(slots)
+        return send(each.repeat_interleave(heads) if batch.even else each * heads, scores.device)
 
     def by_token(rows: Tensor) -> Tensor:
-        return batch.tokens.pack(rows.unflatten(1, (-1, scores.shape[1])))
+        return batch.tokens.pack(rows.unflatten(0, (-1, heads)).mT if batch.even else rows.unflatten(1, (-1, heads)))
 
-    slots = batch.slots.lengths
-    rows = batch.tokens.pad(scores + noise(batch, scores.shape[1]) if soft else scores, -torch.inf).flatten(1)
+    padded = batch.tokens.pad(scores + noise(batch, heads) if soft else scores, -torch.inf)
+    rows = padded.mT.flatten(0, 1) if batch.even else padded.flatten(1)
     if not soft:
         return by_token(best(rows.detach(), counts(slots))), None
     candidates = counts(list(map(candidate_slots, batch.tokens.lengths, slots)))

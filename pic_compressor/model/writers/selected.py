@@ -27,6 +27,7 @@ from .gates import candidate_slots, choose
 from .segment_states import SegmentStates
 
 FEATURES = 5
+EVEN_STRENGTH = 1.5  # even heads lose more, and are corrected further
 
 
 class SelectedWriter(Writer):
@@ -66,7 +67,8 @@ class SelectedWriter(Writer):
         rows = batch.segment_of_token
         ratios = torch.tensor([len(segment.ids) / segment.slots for segment in batch.segments], dtype=scores.dtype)
         ratios = send(ratios, rows.device)[rows]
-        cells = selector.cells(states, stack.compressed, codes[..., heads:], strength(ratios), tokens, owners)
+        strengths = strength(ratios) * (EVEN_STRENGTH if batch.even else 1)
+        cells = selector.cells(states, stack.compressed, codes[..., heads:], strengths, tokens, owners)
         recent = torch.stack([states.take_all(layer) for layer in stack.sliding]) if stack.sliding else None
 
         def deal(numbers: Tensor) -> Tensor:

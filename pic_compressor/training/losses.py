@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from .decoder.reader import Reader
+from ..model.decoder.reader import Reader
 
 CHUNK_LOGITS = 1 << 24
 

@@ -1,0 +1,99 @@
+"""`ask`: lays questions out behind their contexts, and decodes the answers through the answer adapter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from transformers import PrefixConstrainedLogitsProcessor
+
+from .answer_text import AnswerEnd, AnswerText, Decline, ReaderScores
+from .decoder.branches import Tree, tree_batches
+from .decoder.generation import count_beams, stop_tokens, token_limit
+from .focus import focus_contexts, is_long
+from .inputs.layout import INSTRUCTION, QUESTION_LEAD, Content
+
+if TYPE_CHECKING:
+    from .modeling_pic import PicCompressorModel
+
+SHORT_ANSWER_TOKENS = 32
+SENTENCE_TOKENS = 64  # an answer adapter may quote a sentence
+NEVER = 2.0  # as a threshold for a probability
+
+
+def question_tree(model: "PicCompressorModel", questions: Sequence[str], instruction: str | None = None) -> Tree:
+    """What follows a context: the prompt, then each question up to where its answer starts."""
+    layout, config = model.layout, model.config
+    if instruction is not None:
+        prompt, lead = layout.ids("\n" + instruction), []
+    elif config.prompt_length:
+        learned = [model.rebuild_id + 1 + at for at in range(config.prompt_length)]
+        split = len(learned) - config.lead_length
+        prompt, lead = learned[:split], learned[split:]
+    else:
+        prompt, lead = layout.ids(INSTRUCTION), layout.ids(config.answer_opening)
+    adapter = model.answer_adapter.factors() if model.answer_adapter and instruction is None else None
+    return Tree(prompt + layout.ids(QUESTION_LEAD), [layout.question(text) + lead for text in questions], adapter)
+
+
+@dataclass
+class Asker:
+    """One call of `ask_many`, whose arguments these are."""
+
+    model: "PicCompressorModel"
+    max_new_tokens: int | None = None
+    instruction: str | None = None
+    decline: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.model.answer_adapter is not None and self.instruction is None
+
+    @property
+    def new_tokens(self) -> int:
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens
+        return SENTENCE_TOKENS if self.is_adapted else SHORT_ANSWER_TOKENS
+
+    def answer(
+        self, questions: Sequence[Sequence[str]], contexts: Sequence[Sequence[Content]], focus: bool
+    ) -> list[list[AnswerText]]:
+        if not all(asked and not isinstance(asked, str) for asked in questions):
+            raise ValueError("Each context needs a list of at least one question.")
+        model, heads = self.model, self.model.config.focus_heads
+        jobs: list[tuple[Sequence[str], Sequence[Content]]] = []
+        for asked, parts in zip(questions, contexts, strict=True):
+            if focus and is_long(heads, parts):
+                found = focus_contexts(model.reader, heads, parts, asked)
+                jobs += [([question], chosen.context) for question, chosen in zip(asked, found, strict=True)]
+            else:
+                jobs.append((asked, parts))
+        answers = iter(self.read(jobs))
+        return [[next(answers) for _ in asked] for asked in questions]
+
+    def read(self, jobs: Sequence[tuple[Sequence[str], Sequence[Content]]]) -> list[AnswerText]:
+        """The answer to each job's questions from all of its context, end to end."""
+        model = self.model
+        rows = [model.layout.context(context) for _, context in jobs]
+        trees = [question_tree(model, asked, self.instruction) for asked, _ in jobs]
+        model.reader.check(rows, [tree.height + self.new_tokens for tree in trees])
+        return [answer for batch in tree_batches(rows, trees) for answer in self._decode(rows[batch], trees[batch])]
+
+    def _decode(self, rows: Sequence[Any], trees: Sequence[Tree]) -> list[AnswerText]:
+        model, options = self.model, dict(self.options)
+        end = AnswerEnd(model.layout.text, self.instruction, bool(model.config.answer_closing))
+        scores = ReaderScores(sum(len(tree.branches) for tree in trees), stop_tokens(model, options))
+        processors = [scores, *(options.get("logits_processor") or ())]
+        if allowed := options.pop("prefix_allowed_tokens_fn", None):  # generate() would apply it before the scores
+            processors.append(PrefixConstrainedLogitsProcessor(allowed, count_beams(options)))
+        if self.is_adapted or not self.decline:
+            processors.append(Decline(scores, model.config.decline_threshold if self.decline else NEVER))
+        options["logits_processor"] = processors
+        options["stopping_criteria"] = [*(options.get("stopping_criteria") or ()), end]
+        answers, limit = [], token_limit(self.new_tokens, options)
+        for number, ids in enumerate(model.continue_trees(rows, trees, self.new_tokens, **options)):
+            text, has_ended = end.split(ids)
+            is_cut = len(ids) >= limit and not has_ended
+            log_probability = scores.log_probability(number, ids, has_stop_token=not (has_ended or is_cut))
+            answers.append(AnswerText(text, is_cut, log_probability, scores.decline_probability(number)))
+        return answers

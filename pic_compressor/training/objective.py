@@ -1,0 +1,143 @@
+"""The training loss: texts are compressed, and the decoder is scored on what follows them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..model.decoder.branches import IGNORE, PADDING, STEM, read_trees, unpack_trees
+from ..model.focus import excerpt
+from ..model.inputs.segments import Tokens, count_slots
+from ..model.memory.memory import Memory
+from ..model.modeling_pic import PicCompressorModel
+from ..model.writers.batch import unit_rms
+from ..model.writers.draft import TaughtMemory
+from .losses import token_losses
+
+Texts = Sequence[str | Tokens]
+
+MATCH_WEIGHT = 2
+
+
+@dataclass
+class TrainingText(Tokens):
+    """A context's text, with the way in which it is to be compressed.
+
+    Attributes:
+        even: every head keeps as many cells.
+        is_final: the memory is written as in use, without soft gates, so the compressor learns nothing from it.
+        characters: only the slots of this range are read, as after focus. It needs `is_final`.
+    """
+
+    even: bool = False
+    is_final: bool = False
+    characters: range | None = None
+
+
+def plain_branch(number: int) -> int:
+    """The id of a row's `number`th plain branch, from 1.
+
+    A plain branch follows the context without the stem or the answer adapter, and is always distilled.
+    """
+    return PADDING - number
+
+
+def training_losses(
+    model: PicCompressorModel,
+    context: Sequence[Texts],
+    ratio: Sequence[float],
+    distill: Sequence[bool],
+    input_ids: Tensor,
+    branch_ids: Tensor,
+    labels: Tensor,
+) -> Tensor:
+    """The loss at each labelled token of a batch from `PicCollator`.
+
+    Row r reads the texts `context[r]`, each compressed at `ratio[r]` (0 reads them as text), then a stem and its
+    branches. The loss is the cross-entropy or, where `distill[r]`, the divergence from the decoder reading the texts.
+    """
+    memories, task_stem = _compress(model, context, ratio), model.question_tree(["?"]).stem
+    groups: dict[tuple[bool, bool], list[tuple[int, Tensor]]] = {}  # rows that can be read together, with their ids
+    for row, numbers in enumerate(branch_ids):
+        if numbers.max() > STEM:
+            is_question = input_ids[row][numbers == STEM].tolist() == task_stem
+            groups.setdefault((distill[row], is_question), []).append((row, numbers.clamp(min=PADDING)))
+        if numbers.min() < PADDING:
+            groups.setdefault((True, False), []).append((row, (PADDING - numbers).where(numbers < PADDING, PADDING)))
+    losses = []
+    for (is_distilled, _), members in sorted(groups.items(), key=lambda group: group[0]):
+        rows = [row for row, _ in members]
+        tokens = input_ids[rows], torch.stack([numbers for _, numbers in members]), labels[rows]
+        states: list[Tensor] = []
+        read = [memories[row] for row in rows]
+        hidden, targets = predict(model, read, *tokens, states=states if model.compressor.taught_layers else None)
+        if is_distilled:
+            with torch.no_grad():
+                targets, _ = predict(model, [context[row] for row in rows], *tokens)
+        losses.append(token_losses(model.reader, hidden, targets) + _mismatch(model, read, states))
+    return torch.cat(losses)
+
+
+def predict(
+    model: PicCompressorModel,
+    contexts: Sequence[Any],
+    input_ids: Tensor,
+    branch_ids: Tensor,
+    labels: Tensor,
+    *,
+    states: list[Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The decoder's last state just before each labelled token, and those tokens.
+
+    A row whose stem is `ask`'s is read through the answer adapter. `states` takes each layer's input at the slots of
+    the memories that hold target states.
+    """
+    trees, targets = unpack_trees(input_ids, branch_ids, labels)
+    task = model.question_tree(["?"])
+    for tree in trees:
+        tree.adapter = task.adapter if tree.stem == task.stem else None
+    rows, targets = [model.layout.context(context) for context in contexts], targets.to(model.device)
+    wanted, observe = (targets != IGNORE).nonzero()[:, 0], None
+    if states is not None and trees[0].adapter is None:
+        parts = [part for row, tree in zip(rows, trees, strict=True) for part in (*row[1:], tree.stem, *tree.branches)]
+        flags = (isinstance(part, TaughtMemory) for part in parts for _ in range(len(part)))
+        if len(slots := model.reader.tensor([at for at, flag in enumerate(flags) if flag])):
+            observe = lambda _, hidden, __: states.append(hidden[slots])  # noqa: E731
+    return read_trees(model.reader, model.embed, rows, trees, wanted, observe), targets[wanted]
+
+
+def _mismatch(model: PicCompressorModel, contexts: Sequence[Any], states: list[Tensor]) -> Tensor | float:
+    """How far the slots' states are from their targets. It teaches at every slot, where an answer needs a few."""
+    if not states:
+        return 0
+    lessons = [part.lesson for context in contexts for part in context if isinstance(part, TaughtMemory)]
+    wanted, spreads = torch.cat(lessons, dim=-2)
+    made = unit_rms(torch.stack([states[at] for at in model.compressor.taught_layers]).float())
+    return MATCH_WEIGHT * ((made - wanted) / spreads).square().mean()
+
+
+def _compress(model: PicCompressorModel, context: Sequence[Texts], ratios: Sequence[float]) -> list[Sequence[Any]]:
+    """Texts that are written in the same way are written together. Gradients reach each of a row's memories."""
+    rows = list(zip(context, ratios, strict=True))
+    jobs = [(model.source_layout.tokenize(text), ratio) for texts, ratio in rows if ratio for text in texts]
+    ways: dict[tuple[bool, bool], list[int]] = {}
+    for number, (tokens, _) in enumerate(jobs):
+        way = (tokens.even, tokens.is_final) if isinstance(tokens, TrainingText) else (False, False)
+        ways.setdefault(way, []).append(number)
+    memories: dict[int, Memory] = {}
+    for (even, is_final), numbers in ways.items():
+        slots = [count_slots(len(jobs[at][0].ids), jobs[at][1], None) for at in numbers]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_final):
+            written = model.compressor.write([jobs[at][0] for at in numbers], slots, even)
+        memories.update(zip(numbers, written, strict=True))
+    parts = (_part_read(tokens, memories[number]) for number, (tokens, _) in enumerate(jobs))
+    return [[next(parts) for _ in texts] if ratio else texts for texts, ratio in rows]
+
+
+def _part_read(tokens: Tokens, memory: Memory) -> Memory | None:
+    if not isinstance(tokens, TrainingText) or not (wanted := tokens.characters):
+        return memory
+    slots = [at for at, (start, end) in enumerate(memory.spans) if start < wanted.stop and end > wanted.start]
+    return excerpt(memory, [slice(slots[0], slots[-1] + 1)])
