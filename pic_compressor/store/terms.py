@@ -1,46 +1,53 @@
-"""The terms by which a text is found: stems of words, and characters and their pairs in scripts without spaces.
+"""The terms by which a text is found: stems, whole values, and characters and their pairs in scripts without spaces.
 
 They are part of the store's format: a change here needs a new version, whose migration indexes the texts again.
 """
 
 import hashlib
-import unicodedata
+import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
 import regex
-from snowballstemmer import stemmer
 
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0002fa1f"
-# A mark belongs to its word: in Indic scripts the marks are the vowels.
-LETTER = r"[\p{L}\p{N}\p{M}]"
-RUNS = regex.compile(f"([{LETTER}&&[{UNSPACED}]]+)|([{LETTER}--[{UNSPACED}]]+)", regex.VERSION1)
-# What writers put in or leave out at will: accents, Hebrew and Arabic vowel marks, the tatweel, joiners and variants.
-OPTIONAL = regex.compile(
-    r"[\u0300-\u036f\u0640\u200c\u200d\xad\ufe00-\ufe0f[\p{M}&&[\u0590-\u06ff\u0870-\u08ff]]]", regex.VERSION1
-)
-LETTER_FORMS = str.maketrans("ٱىیک", "اييك")
-COMMON_WORDS = (
-    "a about also an and are as at be been by can could did do does for from had has have he her his how i if in "
-    "into is it its many me much my of on or our s she so t than that the their them there these they this those to "
-    "was we were what when where which who whom whose why with would you your "
-    "的 了 是 在 和 与 有 个 这 那 什 么 吗 呢 哪 谁 为 多 少 怎 样"
-)
-STOP_WORDS = frozenset(COMMON_WORDS.split())
+from ..tables.words import ISO_DATE, LETTER, MONTHS, STOP_WORDS, UNSPACED, find_words, fold, stem
+
+UNSPACED_RUN = regex.compile(f"[{LETTER}&&[{UNSPACED}]]+", regex.VERSION1)
+# Words joined by hyphens or underscores, of which one has a digit: INV-2024-017, sha-256.
+JOINED = re.compile(r"(?<![a-z0-9._-])(?=[a-z_-]*+\d)(?=[0-9._-]*+[a-z])[a-z0-9]++(?:[-_][a-z0-9]++(?:\.\d++)*+)++")
+YEAR = re.compile(r"(?<![\d.])(?:1[5-9]|20)\d\d(?![\d.])")
+PARTS = re.compile(r"^[1-9]\d*(?=-[1-9]\d*$)|(?<=\d-)[1-9]\d*$|^\d+\.\d+(?=\.\d+$)")  # 10-20, and the 3.11 of 3.11.2
+# Arabic writes "the", and the "and", "with", "as" or "for" before it, as a part of the word.
+ARTICLE = re.compile("^[وف]?(?:[بك]?ال|لل)(?=..)")
+PARTICLES = re.compile("^(?:[وف][بل]?|[بل])(?=[ء-ي]{3})")
 
 
 def count_terms(text: str, pairs: bool = True) -> Counter[int]:
     """Each term as a 64-bit hash, so that the index holds no word of a document."""
-    plain = unicodedata.normalize("NFC", OPTIONAL.sub("", unicodedata.normalize("NFKD", text).casefold()))
-    terms: list[str] = []
-    for run, word in RUNS.findall(plain if plain.isascii() else plain.translate(LETTER_FORMS)):
-        terms += [unit for unit in run or [word] if unit not in STOP_WORDS]
-        terms += [a + b for a, b in pairwise(run) if pairs and not STOP_WORDS.issuperset((a, b))]
-    return Counter(map(_hash, terms))
+    plain = fold(text)
+    terms = JOINED.findall(plain)
+    for word in find_words(plain):
+        terms += [word.text] if word.text.isascii() and word.text.isalnum() else _forms(word.text)
+    for run in UNSPACED_RUN.findall(plain) if pairs and not plain.isascii() else ():
+        terms += [a + b for a, b in pairwise(run) if not STOP_WORDS.issuperset((a, b))]
+    return Counter(_hash(term) for term in terms if term not in STOP_WORDS)
+
+
+def _forms(word: str) -> Iterator[str]:
+    """A value stays whole, so that `22.04` finds no 22nd of April. A date is found by its year and month too."""
+    if date := ISO_DATE.fullmatch(word):
+        yield from (word, date[1], MONTHS[int(date[2]) - 1])
+    elif word.isascii():
+        yield from {word, word.strip("+#%-"), *YEAR.findall(word), *PARTS.findall(word)} - {"", "#", "%"}
+    elif article := ARTICLE.match(word):
+        bare = word[article.end() :]
+        yield from dict.fromkeys([bare, ARTICLE.sub("", bare)])  # التزام has none, and must meet الالتزام
+    else:  # a first letter may be a particle or the word's own, as in وزير, so both readings are kept
+        yield from dict.fromkeys([word, PARTICLES.sub("", word)])
 
 
 @lru_cache(maxsize=1 << 16)
 def _hash(term: str) -> int:
-    stem = stemmer("english").stemWord(term) if term.isascii() else term  # a stemmer holds state, so none is shared
-    return int.from_bytes(hashlib.blake2b(stem.encode(), digest_size=8).digest(), "little", signed=True)
+    return int.from_bytes(hashlib.blake2b(stem(term).encode(), digest_size=8).digest(), "little", signed=True)
