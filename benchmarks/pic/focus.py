@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from pic_compressor import Memory, PicCompressorModel
 from pic_compressor.data import Passage, Question, hold_out_passages, load_passages, load_texts
-from pic_compressor.model.focus import excerpt
+from pic_compressor.model.excerpts import excerpt
 from pic_compressor.model.inputs.segments import text_edges
 from pic_compressor.store.terms import count_terms
 

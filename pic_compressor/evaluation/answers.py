@@ -44,7 +44,7 @@ def _is_cache(path: Path) -> bool:
 
 
 class AnswerCache:
-    """Answers from plain text, which depend on the decoder, the task prompt and the answer adapter, but not on the compressor."""
+    """Answers from plain text, which depend on how the decoder is asked, but not on the compressor."""
 
     def __init__(self, model: PicCompressorModel, path: str | os.PathLike[str] | None, max_new_tokens: int) -> None:
         self.model, self.path, self.max_new_tokens = model, path or ":memory:", max_new_tokens

@@ -1,16 +1,19 @@
 """`ask`: lays questions out behind their contexts, and decodes the answers through the answer adapter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from transformers import PrefixConstrainedLogitsProcessor
 
 from .answer_text import AnswerEnd, AnswerText, Decline, ReaderScores
 from .decoder.branches import Tree, tree_batches
 from .decoder.generation import count_beams, stop_tokens, token_limit
-from .focus import focus_contexts, is_long
+from .focus import is_long
 from .inputs.layout import INSTRUCTION, QUESTION_LEAD, Content
+from .long_reading import LongReading
+from .memory.memory import Memory
 
 if TYPE_CHECKING:
     from .modeling_pic import PicCompressorModel
@@ -60,16 +63,32 @@ class Asker:
     ) -> list[list[AnswerText]]:
         if not all(asked and not isinstance(asked, str) for asked in questions):
             raise ValueError("Each context needs a list of at least one question.")
-        model, heads = self.model, self.model.config.focus_heads
-        jobs: list[tuple[Sequence[str], Sequence[Content]]] = []
-        for asked, parts in zip(questions, contexts, strict=True):
-            if focus and is_long(heads, parts):
-                found = focus_contexts(model.reader, heads, parts, asked)
-                jobs += [([question], chosen.context) for question, chosen in zip(asked, found, strict=True)]
-            else:
-                jobs.append((asked, parts))
-        answers = iter(self.read(jobs))
-        return [[next(answers) for _ in asked] for asked in questions]
+        jobs = list(zip(questions, contexts, strict=True))
+        are_long = [focus and is_long(self.model.config.focus_heads, context) for context in contexts]
+        short = iter(self.read([job for job, long in zip(jobs, are_long, strict=True) if not long]))
+        return [
+            LongReading(self, context).answer(asked) if long else [next(short) for _ in asked]
+            for (asked, context), long in zip(jobs, are_long, strict=True)
+        ]
+
+    def quietly(self, decline: bool) -> "Asker":
+        """For readings that may not be the last word, and so are not streamed."""
+        return replace(self, decline=decline, options={**self.options, "streamer": None})
+
+    def stream(self, answer: AnswerText) -> AnswerText:
+        """Give the caller's streamer an answer that was found quietly, as `generate` would have."""
+        if streamer := self.options.get("streamer"):
+            streamer.put(torch.zeros(1, 0, dtype=torch.long))  # the prompt
+            for token in self.model.layout.ids(answer):
+                streamer.put(torch.tensor([token]))
+            streamer.end()
+        return answer
+
+    def room(self, questions: Sequence[str], context: Sequence[Content]) -> int:
+        """The positions that are left for slots, beside the context's texts, the longest question and its answer."""
+        texts = self.model.layout.context([part for part in context if not isinstance(part, Memory)])
+        height = question_tree(self.model, questions, self.instruction).height
+        return self.model.window - sum(map(len, texts)) - height - self.new_tokens
 
     def read(self, jobs: Sequence[tuple[Sequence[str], Sequence[Content]]]) -> list[AnswerText]:
         """The answer to each job's questions from all of its context, end to end."""

@@ -11,9 +11,7 @@ so a place scores well where many of the question's tokens look, and a token tha
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from itertools import accumulate, chain
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +22,11 @@ from .attention.rotation import Rotation
 from .decoder.insertions import Memories, Placement, for_each_row
 from .decoder.passes import Pass
 from .decoder.reader import Reader
+from .excerpts import Focus, Place, count_tokens, cut_context, excerpt, memories_in, slot_runs
 from .inputs.layout import QUESTION_LEAD, Content
-from .memory.memory import Memory, Routes
+from .memory.memory import Memory
 from .memory.quantization import from_codes
+from .question_kinds import needs_everything
 
 Heads = Sequence[Sequence[int]]  # each as (layer, query head)
 
@@ -35,30 +35,14 @@ LONG_TOKENS = 512  # up to this many, memories are read whole
 BIN_TOKENS = 8  # the grain at which places are scored
 WIDTHS = (64, 208)  # "around x": about a sentence, and about a paragraph. Their scores add up
 EXCERPT_TOKENS = 112
-MAX_EXCERPTS = 3
+OVERLAP_TOKENS = 32
+MAX_EXCERPTS = 10
 MARGIN = 3.0  # a place is read if its score is within this of the best
-SLACK_TOKENS = 32
 FLOOR = 0.1
 DISTANCE = 128  # positions between a query and every key
 ROW_SLOTS = 64  # of an embeddings memory, which has keys only once it is read
 BATCH_TOKENS = 1024
 STEP_QUERIES = 64  # that meet the keys at a time
-
-
-class Span(NamedTuple):
-    """The characters `start` to `end` of a memory's text. `memory` counts the context's memories, from 0."""
-
-    memory: int
-    start: int
-    end: int
-
-
-@dataclass(frozen=True)
-class Focus:
-    """What is read for one question: the `context`, with its long memories cut down, and their `spans`."""
-
-    context: list[Content]
-    spans: list[Span]
 
 
 class Finder:
@@ -101,47 +85,61 @@ class Finder:
                 scores += (_around(attention, width) + FLOOR).log().sum(dim=0)
         return scores
 
-    def runs(self, queries: Tensor) -> list[list[slice]]:
-        """For each memory, the runs of slots to read, in the text's order."""
-        places, each = _best_places(self.scores(queries).cpu()), []
-        for memory, first in zip(self.memories, self.firsts, strict=False):
-            ratio = memory.num_tokens / len(memory)
-            runs = [slice(math.floor((low - first) / ratio), math.ceil((high - first) / ratio)) for low, high in places]
-            each.append(_merged(runs, len(memory)))
-        return each
-
 
 def is_long(heads: Heads | None, parts: Sequence[Content]) -> bool:
     """Whether there is a choice to make among the memories in `parts`."""
-    return bool(heads) and sum(part.num_tokens for part in parts if isinstance(part, Memory)) > LONG_TOKENS
+    return bool(heads) and count_tokens(parts) > LONG_TOKENS
 
 
 @torch.no_grad()
-def choose(
-    reader: Reader, heads: Heads | None, memories: Sequence[Memory], questions: Sequence[list[int]]
-) -> list[list[list[slice]]]:
-    """For each question and memory, the runs of slots to read. Without heads, or of short memories, that is all."""
-    if not heads or not is_long(heads, memories):
-        return [[[slice(0, len(memory))] for memory in memories] for _ in questions]
+def score_places(
+    reader: Reader, heads: Heads, memories: Sequence[Memory], prompts: Sequence[list[int]]
+) -> list[Tensor]:
+    """For each prompt, the score of every bin of the memories' texts."""
+    questions = [_words(reader, prompt) for prompt in prompts]
     identity = reader.name, reader.fingerprint
     for memory in memories:
         memory.check_decoder(*identity)
     reader.check([[reader.layout.sink]] * len(questions), list(map(len, questions)))
     finder = Finder(reader, heads, memories)
-    return [finder.runs(own) for own in finder.queries(questions)]
+    return [finder.scores(queries).cpu() for queries in finder.queries(questions)]
+
+
+def peaks(scores: Tensor, count: int) -> list[Place]:
+    """The excerpts around the `count` highest peaks, the best first."""
+    scores, reach = scores.clone(), EXCERPT_TOKENS // BIN_TOKENS // 2
+    places: list[Place] = []
+    while len(places) < count and scores.max() > -torch.inf:
+        peak = int(scores.argmax())
+        start = max(min(peak - reach, len(scores) - 2 * reach - 1), 0)
+        places.append(Place(start * BIN_TOKENS, (start + 2 * reach + 1) * BIN_TOKENS, float(scores[peak])))
+        scores[max(peak - reach, 0) : peak + reach + 1] = -torch.inf
+    return places
+
+
+def best_places(scores: Tensor) -> list[Place]:
+    """The best excerpt, and its rivals."""
+    places = peaks(scores, MAX_EXCERPTS)
+    return [place for place in places if place.score >= places[0].score - MARGIN]
+
+
+def all_places(scores: Tensor) -> list[Place]:
+    """Overlapping excerpts that cover the texts, in order. Each has the score of its best bin."""
+    width, step = EXCERPT_TOKENS // BIN_TOKENS + 1, (EXCERPT_TOKENS - OVERLAP_TOKENS) // BIN_TOKENS + 1
+    starts = [*range(0, len(scores) - width, step), max(len(scores) - width, 0)]
+    return [Place(at * BIN_TOKENS, (at + width) * BIN_TOKENS, float(scores[at : at + width].max())) for at in starts]
 
 
 def focus_contexts(
     reader: Reader, heads: Heads | None, parts: Sequence[Content], questions: Sequence[str]
 ) -> list[Focus]:
-    """What each question reads of `parts`. Texts among them stay as they are."""
-    memories, found = [part for part in parts if isinstance(part, Memory)], []
-    for chosen in choose(reader, heads, memories, [_words(reader, reader.layout.question(q)) for q in questions]):
-        pieces = (excerpt(memory, runs) for memory, runs in zip(memories, chosen, strict=True))
-        context = [next(pieces) if isinstance(part, Memory) else part for part in parts]
-        spans = [Span(at, *own) for at, runs in enumerate(chosen) for own in _characters(memories[at], runs)]
-        found.append(Focus([part for part in context if part is not None], spans))
-    return found
+    """What each question reads of `parts` at first. That is all of short memories, and for a question about all."""
+    prompts = list(map(reader.layout.question, questions))
+    everything = cut_context(parts, [Place(0, count_tokens(parts) + 1)])
+    if not heads or not is_long(heads, parts):
+        return [everything] * len(questions)
+    found = zip(questions, score_places(reader, heads, memories_in(parts), prompts), strict=True)
+    return [everything if needs_everything(text) else cut_context(parts, best_places(scores)) for text, scores in found]
 
 
 def focus_rows(
@@ -159,10 +157,12 @@ def focus_rows(
     rows: list[Memory | Placement | None] = []
     for prompt, given in zip(prompts, for_each_row(memory, len(prompts)), strict=True):
         placed = given.memories if isinstance(given, Placement) else [(0, given)] if isinstance(given, Memory) else []
-        if not is_long(heads, memories := [own for _, own in placed]):
+        memories = [part for _, part in placed]
+        if not heads or not is_long(heads, memories) or needs_everything(reader.layout.text(_words(reader, prompt))):
             rows.append(given)
             continue
-        (chosen,) = choose(reader, heads, memories, [_words(reader, prompt)])
+        (scores,) = score_places(reader, heads, memories, [prompt])
+        chosen = slot_runs(memories, best_places(scores))
         kept = [(at, cut) for (at, own), runs in zip(placed, chosen, strict=True) if (cut := excerpt(own, runs))]
         rows.append(Placement(kept) if isinstance(given, Placement) else kept[0][1])
     return rows
@@ -176,70 +176,6 @@ def _words(reader: Reader, prompt: list[int]) -> list[int]:
     if start >= stop:
         raise ValueError("The prompt is empty, so there is no question to focus on.")
     return prompt[start:stop]
-
-
-def excerpt(memory: Memory, runs: Sequence[slice]) -> Memory | None:
-    """Those runs of slots as a memory of their own."""
-    if runs == [slice(0, len(memory))]:
-        return memory
-    return Memory.join([_cut(memory, run) for run in runs]) if runs else None
-
-
-def _cut(memory: Memory, run: slice) -> Memory:
-    """Cells lie in the text's order, but unevenly: those of n slots may have more than n places, and are drawn in."""
-    spans, routes, levels = memory.spans[run], memory.routes, memory.levels
-    if routes is not None:
-        places = routes.places[..., run]
-        low, high = places.aminmax()
-        scale = ((len(spans) - 0.5) / (high - low)).clamp(max=1)
-        places = (places - (low + high) / 2) * scale + (len(spans) - 1) / 2
-        routes = Routes(routes.owners[..., run], places, routes.scores[..., run])
-    return replace(
-        memory,
-        slots=memory.slots[..., run, :],
-        salience=memory.salience[run],
-        spans=[(start - spans[0][0], end - spans[0][0]) for start, end in spans],
-        num_tokens=math.ceil(len(spans) * memory.num_tokens / len(memory)),
-        routes=routes,
-        levels=levels and replace(levels, peaks=levels.peaks[..., run, :]),
-    )
-
-
-def _characters(memory: Memory, runs: Sequence[slice]) -> list[tuple[int, int]]:
-    """Those that the runs' cells stand for. A place tells its token only roughly, so they reach a little further."""
-    if memory.routes is not None:
-        slack = SLACK_TOKENS * len(memory) / memory.num_tokens
-        places = (memory.routes.places[..., run].aminmax() for run in runs)
-        runs = [
-            slice(min(run.start, round(float(low) - slack)), max(run.stop, round(float(high) + slack) + 1))
-            for run, (low, high) in zip(runs, places, strict=True)
-        ]
-    return [(memory.spans[run.start][0], memory.spans[run.stop - 1][1]) for run in _merged(runs, len(memory))]
-
-
-def _merged(runs: Sequence[slice], length: int) -> list[slice]:
-    """What lies within `length` of each run, in order, with those that touch as one."""
-    merged: list[slice] = []
-    for start, stop in sorted((max(run.start, 0), min(run.stop, length)) for run in runs):
-        if start >= stop:
-            continue
-        if merged and start <= merged[-1].stop:
-            merged[-1] = slice(merged[-1].start, max(stop, merged[-1].stop))
-        else:
-            merged.append(slice(start, stop))
-    return merged
-
-
-def _best_places(scores: Tensor) -> list[tuple[int, int]]:
-    """The tokens around the highest peaks."""
-    least, reach = scores.max() - MARGIN, EXCERPT_TOKENS // BIN_TOKENS // 2
-    places: list[tuple[int, int]] = []
-    while len(places) < MAX_EXCERPTS and scores.max() >= least:
-        peak = int(scores.argmax())
-        start = max(min(peak - reach, len(scores) - 2 * reach - 1), 0)
-        places.append((start * BIN_TOKENS, (start + 2 * reach + 1) * BIN_TOKENS))
-        scores[max(peak - reach, 0) : peak + reach + 1] = -torch.inf
-    return places
 
 
 def _around(attention: Tensor, tokens: int) -> Tensor:

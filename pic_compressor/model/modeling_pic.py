@@ -30,7 +30,8 @@ from .decoder.generation import DECODER_OPTIONS, continue_rows, prepare_call
 from .decoder.insertions import Memories, cache_for, repad, to_inputs, unpad
 from .decoder.layers import exact_frequencies
 from .decoder.loading import check_options, open_readers, place_weights
-from .focus import Focus, focus_contexts, focus_rows
+from .excerpts import Focus
+from .focus import focus_contexts, focus_rows
 from .hub.card import TEMPLATE_NAME, current_record, describe
 from .hub.checkpoint_folder import save_files
 from .hub.checkpoints import load, upload, write_checkpoint

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..model.decoder.branches import IGNORE, PADDING, STEM, read_trees, unpack_trees
-from ..model.focus import excerpt
+from ..model.excerpts import excerpt
 from ..model.inputs.segments import Tokens, count_slots
 from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel

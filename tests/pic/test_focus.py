@@ -13,6 +13,7 @@ import pic_compressor
 from pic_compressor import PicCompressorModel
 from pic_compressor.evaluation.answers import AnswerCache
 from pic_compressor.model import focus
+from pic_compressor.model.excerpts import excerpt
 from pic_compressor.training import find_focus_heads
 
 from . import reference, tiny
@@ -65,7 +66,8 @@ def test_attention_over_a_memory_is_that_of_the_stock_decoders_heads(model, memo
             torch.testing.assert_close(attention, expected, atol=1e-4, rtol=1e-3)
 
 
-def test_ask_reads_what_focus_returns_alone_or_in_a_batch(model, memory):
+def test_ask_reads_what_focus_returns_alone_or_in_a_batch(model, memory, monkeypatch):
+    monkeypatch.setattr(focus, "MAX_EXCERPTS", 3)  # random heads find every place alike
     found = [model.focus(question, memory) for question in QUESTIONS]
     assert len({tuple(own.spans) for own in found}) > 1 and all(len(own.context[0]) < len(memory) for own in found)
     expected = [model.ask(q, own.context, 6, focus=False) for q, own in zip(QUESTIONS, found, strict=True)]
@@ -107,7 +109,7 @@ def test_any_mix_of_memories_gives_sound_excerpts(model, memory, seed, tmp_path)
 def test_a_segment_that_is_cut_out_is_that_segments_own_memory(base):
     model = tiny.make_model(base)
     first, second = model.compress([tiny.text(12), tiny.text(12, 1)])
-    cut = focus.excerpt(first + second + first, [slice(len(first), len(first) + len(second))])
+    cut = excerpt(first + second + first, [slice(len(first), len(first) + len(second))])
     assert cut.slots.equal(second.slots) and cut.spans == second.spans and cut.routes.owners.equal(second.routes.owners)
     torch.testing.assert_close(cut.routes.places, second.routes.places, atol=0.5, rtol=0)
 
@@ -126,7 +128,9 @@ def test_memories_of_earlier_formats_are_searched(name):
     find_focus_heads(model, [TEXT])
     book = pic_compressor.Memory.join([model.load_memory(folder / "kv.memory")] * 200)
     (read,) = model.focus("Who?", book).context
-    assert len(book) > model.window > len(read) and model.ask("Who?", book, 6) == model.ask("Who?", read, 6)
+    assert len(book) > model.window > len(read) and model.ask("Who?", book, 6) == model.ask(
+        "Who?", read, 6, focus=False
+    )
 
 
 def test_generate_focuses_only_when_asked(model, memory):

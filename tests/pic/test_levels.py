@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from pic_compressor import Memory
-from pic_compressor.model.focus import Finder, excerpt
+from pic_compressor.model.excerpts import excerpt
+from pic_compressor.model.focus import Finder
 from pic_compressor.model.memory.quantization import Levels, from_codes, to_codes
 
 from . import tiny

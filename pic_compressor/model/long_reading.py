@@ -1,0 +1,128 @@
+"""How `ask` reads long memories: a few excerpts where they settle the question, and more or all where they don't."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .answer_text import AnswerText
+from .excerpts import Place, count_tokens, cut_context, memories_in
+from .focus import all_places, best_places, peaks, score_places
+from .inputs.layout import Content
+from .question_kinds import Kind, kind_of
+
+if TYPE_CHECKING:
+    from .answering import Asker
+
+TOGETHER = 3  # the most excerpts that an answer adapter reads as one context
+WIDER = 12  # excerpts that are tried before a question is declined
+SURE = 0.1  # among that many tries, an answer counts only if declining is less likely than this
+FOCUS_WEIGHT = 0.5  # of an excerpt's score, beside the reader's log-odds of answering
+MARGIN = 3.0  # a finding is a rival if its evidence is within this of the best
+SERIES = 3  # this many rivals with different answers are facts of one kind, not one fact
+STEP_EXCERPTS = 32
+
+
+@dataclass(frozen=True)
+class Finding:
+    place: Place
+    answer: AnswerText
+
+    @property
+    def evidence(self) -> float:
+        declining = min(max(self.answer.decline_probability, 1e-6), 1 - 1e-6)
+        return math.log((1 - declining) / declining) + FOCUS_WEIGHT * self.place.score
+
+
+@dataclass(frozen=True)
+class LongReading:
+    asker: "Asker"
+    context: Sequence[Content]
+
+    def answer(self, questions: Sequence[str]) -> list[AnswerText]:
+        model = self.asker.model
+        if self.asker.instruction is not None:
+            return self._read_whole(questions)
+        prompts = list(map(model.layout.question, questions))
+        scores = score_places(model.reader, model.config.focus_heads or (), memories_in(self.context), prompts)
+        found = list(zip(questions, scores, strict=True))
+        if self.asker.is_adapted:
+            return [self.asker.stream(self._search(question, scores)) for question, scores in found]
+        # Without an adapter the reader never says that an excerpt lacks the answer, so there is one reading.
+        facts = [(text, self._best(scores)) for text, scores in found if kind_of(text) is Kind.FACT]
+        focused = iter(self.asker.read([([text], context) for text, context in facts]))
+        return [next(focused) if kind_of(text) is Kind.FACT else self._read_whole([text])[0] for text in questions]
+
+    def _cut(self, places: Sequence[Place]) -> list[Content]:
+        return cut_context(self.context, places).context
+
+    def _best(self, scores: Tensor) -> list[Content]:
+        return self._cut(best_places(scores))
+
+    def _read_whole(self, questions: Sequence[str]) -> list[AnswerText]:
+        """At once if it fits the window. Otherwise in parts, and then from the parts' answers."""
+        memories, room = memories_in(self.context), self.asker.room(questions, self.context)
+        if sum(map(len, memories)) <= room or room < 2 * len(memories):  # the second is refused, with its sizes
+            return self.asker.read([(questions, self.context)])
+        size = math.floor(room // 2 * min(memory.num_tokens / len(memory) for memory in memories))
+        reader, notes = self.asker.quietly(decline=True), []
+        for start in tqdm(range(0, count_tokens(memories), size), desc="Reading", delay=3, leave=False, disable=None):
+            notes.append(reader.read([(questions, self._cut([Place(start, start + size)]))]))
+        jobs = [([text], [part[at] for part in notes if part[at]]) for at, text in enumerate(questions)]
+        return self.asker.read(jobs)
+
+    def _search(self, question: str, scores: Tensor) -> AnswerText:
+        kind, places = kind_of(question), best_places(scores)
+        if kind is not Kind.FACT:
+            answer = self._gather(question, kind, self._try_each(question, all_places(scores)))
+        elif len(places) > TOGETHER:
+            answer = self._surest(self._try_each(question, places))
+        else:
+            answer = self._read(question, places)
+        if not answer and kind is Kind.FACT:
+            wider = self._try_each(question, peaks(scores, WIDER))
+            answer = self._surest([found for found in wider if found.answer.decline_probability < SURE]) or answer
+        if not answer and not self.asker.decline:
+            return self._read(question, places[:TOGETHER], decline=False)
+        return answer
+
+    def _read(self, question: str, places: Sequence[Place], decline: bool = True) -> AnswerText:
+        return self.asker.quietly(decline).read([([question], self._cut(places))])[0]
+
+    def _try_each(self, question: str, places: Sequence[Place]) -> list[Finding]:
+        """The excerpts that give an answer when they are read alone."""
+        reader, answers = self.asker.quietly(decline=True), []
+        for at in tqdm(range(0, len(places), STEP_EXCERPTS), desc="Reading", delay=3, leave=False, disable=None):
+            answers += reader.read([([question], self._cut([place])) for place in places[at : at + STEP_EXCERPTS]])
+        return [Finding(place, answer) for place, answer in zip(places, answers, strict=True) if answer]
+
+    @staticmethod
+    def _surest(findings: Sequence[Finding]) -> AnswerText:
+        if not findings:
+            return AnswerText(decline_probability=1.0)
+        return max(findings, key=lambda finding: finding.evidence).answer
+
+    def _gather(self, question: str, kind: Kind, findings: Sequence[Finding]) -> AnswerText:
+        """One answer from those of all the excerpts, which come in the text's order."""
+        least = max((finding.evidence for finding in findings), default=0) - MARGIN
+        rivals = [finding for finding in findings if finding.evidence >= least]
+        distinct = list({finding.answer.casefold(): finding.answer for finding in rivals}.values())
+        if kind is Kind.LIST and len(distinct) > 1:
+            return AnswerText(
+                ", ".join(distinct),
+                is_cut=any(answer.is_cut for answer in distinct),
+                log_probability=sum(answer.log_probability for answer in distinct),
+                decline_probability=max(answer.decline_probability for answer in distinct),
+            )
+        if kind is Kind.COMPARISON and len(distinct) > 1:
+            return self._read(question, [finding.place for finding in rivals][:WIDER])
+        if len(distinct) < SERIES:
+            return self._surest(findings)
+        if kind is Kind.COUNT:  # no excerpt states it, and the reader copies: it cannot count
+            return AnswerText(decline_probability=1.0)
+        if all(answer.isdecimal() for answer in distinct):
+            distinct.sort(key=int)
+        return distinct[0 if kind is Kind.FIRST else -1]
