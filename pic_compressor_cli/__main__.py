@@ -1,6 +1,5 @@
 """Parses the command line, runs a command, and turns bad input into one line and a non-zero exit."""
 
-import argparse
 import gc
 import importlib
 import logging
@@ -11,13 +10,17 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from importlib.util import find_spec
-from typing import Any, NoReturn
+from types import ModuleType
 
-from _brillm_pic.terminal import Warnings, printable, say
+import simple_parsing
+from simple_parsing.wrappers import DataclassWrapper
+
+from _brillm_pic.flags import Parser, recipe_flags
+from _brillm_pic.terminal import Warnings, say
 
 from .options import COMMANDS
-from .parsing import add_options, read_recipe
 
 EXTRAS = {  # for each command, the modules that it needs and the extra that brings each
     "train": {"datasets": "train", "psutil": "train", "evaluate": "evaluate"},
@@ -28,38 +31,29 @@ EXTRAS = {  # for each command, the modules that it needs and the extra that bri
 PATHS = ("files", "file", "document", "store", "output", "history", "data", "json", "cache", "output_dir", "model")
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        super().error(printable(message))
+class CommandParser(Parser, simple_parsing.ArgumentParser):
+    """Makes flags from the fields of a dataclass."""
+
+
+class OptionGroup(DataclassWrapper):
+    title = "arguments"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser(
-        prog="pic-compressor", description="Compress text into a memory that a frozen language model reads."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    parsers = {}
-    for name, options in COMMANDS.items():
-        about = options.__doc__ or ""
-        parsers[name] = commands.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False)
-        add_options(parsers[name], options)
-    given, unknown = parser.parse_known_args(argv)
-    values = vars(given)
-    name = values.pop("command")
-    if unknown and name != "train":
-        parsers[name].error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments = sys.argv[1:] if argv is None else list(argv)
+    command = choose_command(arguments[:1])
     if not sys.stderr.isatty():
         for library in ("HUB", "DATASETS"):
             os.environ.setdefault(f"HF_{library}_DISABLE_PROGRESS_BARS", "1")
     try:
-        check_extras(name)
-        extra = []
-        if name == "train":
-            from_recipe, for_trainer = parsers[name].parse_known_args(read_recipe(values.get("config")))
-            values, extra = {**vars(from_recipe), **values}, [for_trainer + unknown]
-        check_paths(values)
+        options, trainer_flags = parse_options(command, arguments[1:])
+        check_extras(command)
+        check_paths(vars(options))
         with printed_warnings(), tidy_termination():
-            import_command(name).run(COMMANDS[name](**values), *extra)
+            if command == "train":
+                import_command(command).run(options, trainer_flags)
+            else:
+                import_command(command).run(options)
     except (ValueError, OSError, sqlite3.OperationalError) as error:
         say(f"pic-compressor: {' '.join(str(error).split())}")
         return 1
@@ -68,7 +62,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def import_command(name: str) -> Any:
+def choose_command(arguments: list[str]) -> str:
+    parser = Parser("pic-compressor", description="Compress text into a memory that a frozen language model reads.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, options in COMMANDS.items():
+        commands.add_parser(name, help=(options.__doc__ or "").partition("\n")[0])
+    return parser.parse_args(arguments).command
+
+
+def parse_options(command: str, flags: list[str]) -> tuple[object, list[str]]:
+    """The command's options and, for `train`, the flags that are left for transformers."""
+    positionals = [field.name.upper() for field in fields(COMMANDS[command]) if field.metadata.get("positional")]
+    parser = CommandParser(
+        f"pic-compressor {command}",
+        usage=" ".join(["%(prog)s", *positionals, "[options]"]),
+        allow_abbrev=False,
+        add_option_string_dash_variants=simple_parsing.DashVariant.UNDERSCORE_AND_DASH,
+    )
+    parser.add_arguments(COMMANDS[command], dest="options", dataclass_wrapper_class=OptionGroup)
+    if command != "train":
+        return parser.parse_args(flags).options, []
+    recipe = parser.parse_known_args(flags)[0].options.config
+    parsed, trainer_flags = parser.parse_known_args(flags if recipe is None else recipe_flags(recipe) + flags)
+    return parsed.options, trainer_flags
+
+
+def import_command(name: str) -> ModuleType:
     """PyTorch and transformers make a million lasting objects, which the collector would search again and again."""
     if "torch" in sys.modules:
         return importlib.import_module(f"{__package__}.{name}")
@@ -86,7 +105,7 @@ def check_extras(command: str) -> None:
         raise ValueError(f"{command} needs more packages: pip install 'brillm-pic[{','.join(sorted(missing))}]'")
 
 
-def check_paths(values: dict[str, Any]) -> None:
+def check_paths(values: dict[str, object]) -> None:
     """An unset shell variable gives an empty path, which Python takes for the current folder."""
     for name in PATHS:
         given = values.get(name)
@@ -96,12 +115,15 @@ def check_paths(values: dict[str, Any]) -> None:
 
 @contextmanager
 def printed_warnings() -> Iterator[None]:
-    logger, handler = logging.getLogger("pic_compressor"), Warnings(logging.WARNING)
-    logger.addHandler(handler)
+    loggers = [logging.getLogger(package) for package in ("pic_compressor", "_brillm_pic")]
+    handler = Warnings(logging.WARNING)
+    for logger in loggers:
+        logger.addHandler(handler)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
+        for logger in loggers:
+            logger.removeHandler(handler)
 
 
 @contextmanager

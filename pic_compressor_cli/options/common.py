@@ -1,13 +1,29 @@
 """The options that several commands share."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass
 from typing import Any
+
+from simple_parsing import field
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def option(help: str, default: Any = None, **settings: Any) -> Any:
-    return field(default=default, metadata={"help": help, **settings})
+def option(help: str, default: Any = None, short: Sequence[str] = (), **settings: Any) -> Any:
+    """A flag or, if `default` is `MISSING`, an argument that its `metavar` names. `settings` go to `add_argument`."""
+    if "choices" in settings:
+        settings["type"] = type(settings["choices"][0])
+    # Left to itself, simple_parsing would let these flags go without a value.
+    if default is None:
+        settings = {"nargs": None, **settings}
+    elif isinstance(default, tuple):
+        settings = {"nargs": "+", "required": False, **settings}
+    help = help.replace("%", "%%")
+    if default in (None, (), MISSING):
+        help += "%(default).0s"  # shows nothing, and keeps argparse from adding "(default: None)"
+    if settings.get("action") == "extend":
+        return field(default_factory=list, help=help, **settings)
+    return field(default=default, alias=list(short), positional=default is MISSING, help=help, **settings)
 
 
 @dataclass(kw_only=True)

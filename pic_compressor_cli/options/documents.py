@@ -14,7 +14,9 @@ class CompressOptions(ModelOptions):
     Several inputs are joined in order.
     """
 
-    files: list[str] = option("documents, images or saved memories; - is standard input", MISSING)
+    files: list[str] = option(
+        "documents, images or saved memories; - is standard input", MISSING, metavar="FILES", nargs="+"
+    )
     output: str | None = option("the file to write (default: the input's name plus .memory)", short=["-o"])
     slots: int | None = option("a number of slots for each text, in place of a ratio")
     bits: int | None = option("quantise the memory's numbers (default: as the decoder's)", choices=(8, 4))
@@ -28,9 +30,12 @@ class AskOptions(ModelOptions):
     """
 
     files: list[str] = option(
-        "documents, images or saved memories, or one folder or store; - is standard input", MISSING
+        "documents, images or saved memories, or one folder or store; - is standard input",
+        MISSING,
+        metavar="FILES",
+        nargs="+",
     )
-    question: str = option("what to ask", MISSING)
+    question: str = option("what to ask", MISSING, metavar="QUESTION")
     slots: int | None = option("a number of slots for each text, in place of a ratio")
     max_new_tokens: int = option("the longest answer", 32)
     instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
@@ -50,7 +55,9 @@ class IndexOptions(ModelOptions):
     Only what has changed is compressed again. Run it under `accelerate launch` to use several processes.
     """
 
-    files: list[str] = option("files and folders; none are needed to rebuild a store or finish it", MISSING, nargs="*")
+    files: list[str] = option(
+        "files and folders; none are needed to rebuild a store or finish it", MISSING, metavar="FILES", nargs="*"
+    )
     store: str = option("the store's folder", "pic-store")
     budget: str | None = option("disk for the store, such as 2GB; none keeps every memory (default: 100MB of them)")
     embedder: str | None = option(
@@ -68,7 +75,9 @@ class ChatOptions(ModelOptions):
     An empty input (Ctrl-D) ends it. Ctrl-C drops the reply that is being written. Sources go to standard error.
     """
 
-    document: str | None = option("a document, image, saved memory, folder or store", MISSING, nargs="?")
+    document: str | None = option(
+        "a document, image, saved memory, folder or store", MISSING, metavar="DOCUMENT", nargs="?"
+    )
     history: str | None = option("a file from which the chat resumes, and to which it is saved after each reply")
     system: str | None = option("the system prompt")
     budget: int | None = option("the most positions that the decoder reads (default: 2048)")
@@ -79,7 +88,7 @@ class ChatOptions(ModelOptions):
 class SummarizeOptions(ModelOptions):
     """Summarise a document: its sections first, then the whole."""
 
-    file: str = option("a document; - is standard input", MISSING)
+    file: str = option("a document; - is standard input", MISSING, metavar="FILE")
     sections: bool = option("also print each section's summary, with its characters", False)
     section_tokens: int = option("the longest section", 1024)
     max_new_tokens: int = option("the longest summary", 96)
@@ -91,8 +100,8 @@ class ExportOptions(ModelOptions):
     """Write documents' memories and a question as the tensor that vLLM takes as prompt_embeds."""
 
     model: str = option("an embeddings checkpoint's folder or Hub id", "embeddings")
-    files: list[str] = option("documents or saved memories; - is standard input", MISSING)
-    question: str = option("what to ask", MISSING)
+    files: list[str] = option("documents or saved memories; - is standard input", MISSING, metavar="FILES", nargs="+")
+    question: str = option("what to ask", MISSING, metavar="QUESTION")
     output: str = option("the safetensors file to write", "prompt.safetensors", short=["-o"])
     instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
 
@@ -104,5 +113,5 @@ class InspectOptions(ModelOptions):
     Of an image, it draws the regions that the memory keeps.
     """
 
-    file: str = option("an image, or a text of up to 2,048 tokens; - is standard input", MISSING)
+    file: str = option("an image, or a text of up to 2,048 tokens; - is standard input", MISSING, metavar="FILE")
     output: str = option("the picture to write", "inspection.png", short=["-o"])
