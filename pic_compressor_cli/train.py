@@ -146,6 +146,8 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     if not args.should_save:
         return
+    if options.objective == "answers":
+        training.fit_decline_threshold(model.eval(), held_out, args.seed)
     save(model, options, args, texts)
     if options.eval_size:
         ratio = model.config.ratio
@@ -233,6 +235,8 @@ def build_model(options: TrainOptions, args: TrainingArguments, checkpoint: str 
             if getattr(model.config, key) not in (value, os.path.abspath(str(value))) and key != "base_revision":
                 raise ValueError(f"{start} has {key} {getattr(model.config, key)}, which cannot become {value}.")
     else:
+        if options.form == "corrected" and options.carrier != "embeddings":
+            raise ValueError("A new kv compressor takes the selected form, which answers better: leave --form out.")
         if is_calibrated(options):
             settings = {**CALIBRATED_SETTINGS, **settings}
         if options.prompt_from:  # a task prompt was trained after its own sink

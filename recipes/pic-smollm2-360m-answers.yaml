@@ -10,11 +10,11 @@ shares: [62, 2, 2, 12, 13, 9]
 planted: 0.07
 ratios: [4, 4, 4, 4, 16, 16, 16, 0, 0, 0]
 group_sizes: [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 3]
-max_steps: 360
+max_steps: 250
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 2
-warmup_steps: 12
-learning_rate: 4.0e-4
+warmup_steps: 8
+learning_rate: 4.5e-4
 seed: 4
 eval_size: 0
 half_weights: true

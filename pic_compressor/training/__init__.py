@@ -2,6 +2,7 @@
 
 from ..model.focus_heads import find_focus_heads
 from .answer_stream import AnswerSources, AnswerStream
+from .declining import fit_decline_threshold
 from .examples import (
     Mix,
     PicCollator,
@@ -33,6 +34,7 @@ __all__ = [
     "distillation_examples",
     "estimate",
     "find_focus_heads",
+    "fit_decline_threshold",
     "fit_rarity",
     "fit_salience",
     "look_at",

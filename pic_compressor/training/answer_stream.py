@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from ..data import Passage, Question
 from ..model.modeling_pic import PicCompressorModel
+from .declining import unanswered
 from .examples import AS_TEXT, Branch, Example, Mix, answer_ids, example, with_branches
 from .lookups import Table, table_passage, with_series
 from .objective import TrainingText
@@ -158,7 +159,9 @@ class AnswerStream(Dataset[Example]):
             characters = range(start, start + EXCERPT_CHARACTERS)
             questions, is_final = _within(whole, characters, questions), True
         else:
-            questions += _unanswered(whole, reading.nearby, len(questions), rng)
+            absent = unanswered(whole, reading.nearby)
+            count = int(len(questions) * DECLINED / (1 - DECLINED) + rng.random())
+            questions += rng.sample(absent, min(count, len(absent)))
         branches = self._question_branches(questions, rng)
         if not branches:
             return None
@@ -202,20 +205,6 @@ class AnswerStream(Dataset[Example]):
             if sum(len(given) + len(scored) for given, scored in branches) < PLAIN_TOKENS:
                 branches.append(branch)
         return branches
-
-
-def _unanswered(text: str, nearby: list[Question], asked: int, rng: random.Random) -> list[Question]:
-    """Some of the `nearby` questions whose answers the text lacks, to go with `asked` others."""
-    words = " ".join(text.lower().split())
-    absent = [q for q in nearby if not any(_is_told(answer.lower(), words) for answer in q.answers)]
-    count = int(asked * DECLINED / (1 - DECLINED) + rng.random())
-    return [Question(question.text, [""]) for question in rng.sample(absent, min(count, len(absent)))]
-
-
-def _is_told(answer: str, text: str) -> bool:
-    """A short answer may stand there in other words, around its longest one."""
-    words = answer.split()
-    return answer in text or (len(words) < 6 and max(words, key=len, default="") in text)
 
 
 def _within(text: str, characters: range, questions: list[Question]) -> list[Question]:

@@ -64,10 +64,10 @@ class TrainOptions(DataOptions):
     carrier: str | None = option("what a slot is (default: kv)", choices=("kv", "embeddings"))
     mask: str | None = option("PIC's mask or PCC's (default: block)", choices=("block", "global"))
     form: str | None = option(
-        "how slots are made (default: selected for kv, else states, or corrected with --decoder); plain is the paper's",
+        "how slots are made: kv is selected; embeddings are states, corrected (with --decoder) or the paper's plain",
         choices=("selected", "states", "corrected", "plain"),
     )
-    blocks: str | None = option("how segments are cut (default: salient)", choices=("equal", "dense", "salient"))
+    blocks: str | None = option("how segments are cut (default: salient)", choices=("equal", "salient"))
     salience: str | None = option(
         "what a token is worth (default: counted, from its rarity); qa can learn it from where answers lie",
         choices=("counted", "learned"),

@@ -206,6 +206,8 @@ def test_train_from_text_announces_evaluates_and_writes_a_card(run, base):
         ("--data book.txt --learning_rat 1", "Unknown options: --learning_rat"),
         ("--data book.txt --salience learned", "needs --objective qa"),
         ("--data book.txt --replies 1", "needs something to reply to"),
+        ("--data book.txt --form corrected", "takes the selected form"),
+        ("--data book.txt --frozen_compressor true", "need --objective answers"),
         ("--data book.txt --extra_share -1", "at least 0"),
         ("--data book.txt --objective qa", "no column 'question'"),
     ],
@@ -220,8 +222,9 @@ def test_train_checks_before_it_starts(run, base, flags, message):
     [
         ["pic-qwen2.5-0.5b-1-pretrain", "pic-qwen2.5-0.5b-2-squad"],
         ["pic-qwen2.5-7b-24gb"],
-        [f"pic-smollm2-135m-{name}" for name in ("prompt-1", "prompt-2", "kv", "kv-distill", "kv-long", "embeddings")],
-        ["pic-smollm2-360m"],
+        [f"pic-smollm2-135m-{name}" for name in ("prompt-1", "prompt-2", "kv", "kv-distill", "kv-long", "embeddings")]
+        + ["pic-smollm2-135m-answers-text", "pic-smollm2-135m-answers"],
+        ["pic-smollm2-360m", "pic-smollm2-360m-answers"],
     ],
 )
 def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
@@ -229,9 +232,11 @@ def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
     small += " --warmup_steps 1 --prompt_steps 1 --eval_size 0 --rarity_data a.txt --fp16 false --compressor_layers 2"
     for stage in stages:
         recipe = RECIPES / f"{stage}.yaml"
-        data = "qa.jsonl" if re.search("objective: (qa|mixed|prompt)", recipe.read_text()) else "book.txt"
+        data = "qa.jsonl" if re.search("objective: (qa|mixed|prompt|answers)", recipe.read_text()) else "book.txt"
         flags = small if "carrier: embeddings" in recipe.read_text() else small.removesuffix("--compressor_layers 2")
-        if "360m" in stage:  # it starts from a decoder, which is calibrated as from_decoder does
+        if "answers" in stage:
+            flags += " --question_data qa.jsonl qa.jsonl qa.jsonl --planted 0 --shares 1 1 1 1 0 0"
+        elif "360m" in stage:  # it starts from a decoder, which is calibrated as from_decoder does
             flags += f" --init_from {base}"
         status, _, err = run(f"train {flags} --data {data} --base", base, "--config", recipe)
         assert status == 0, err
