@@ -5,13 +5,17 @@ import chardet
 KINDS = {"image": "a picture", "audio": "sound", "video": "a video", "font": "a font"}
 
 
-class EmptyFile(ValueError):
+class Refusal(ValueError):
+    """A file is not read, for a cause that the message names."""
+
+
+class EmptyFile(Refusal):
     """A file that holds no text."""
 
 
 def check_bytes(size: int, limit: int, name: str) -> None:
     if size > limit:
-        raise ValueError(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
+        raise Refusal(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
 
 
 def to_text(data: bytes, name: str, declared: str | None = None) -> str:
@@ -44,11 +48,11 @@ def _detected(data: bytes, name: str) -> str:
     found = chardet.detect(data, encoding_era=era, prefer_superset=True, max_bytes=len(data))
     if found["encoding"] is None:
         kind = found["mime_type"] or "application/octet-stream"
-        raise ValueError(f"{name} is not text: it is {KINDS.get(kind.partition('/')[0], 'a binary file')} ({kind}).")
+        raise Refusal(f"{name} is not text: it is {KINDS.get(kind.partition('/')[0], 'a binary file')} ({kind}).")
     if b"\0" not in data:
         _check_for_broken_utf8(data, name)
     if (text := _decoded(data, found["encoding"])) is None:
-        raise ValueError(f"{name} is not text: it holds NUL bytes, or bytes that fit no encoding.")
+        raise Refusal(f"{name} is not text: it holds NUL bytes, or bytes that fit no encoding.")
     return text
 
 
@@ -59,4 +63,4 @@ def _check_for_broken_utf8(data: bytes, name: str) -> None:
     sound = len(text) - len(text.encode("ascii", "ignore")) - broken
     if sound >= 4 * broken > 0:
         line = text.count("\n", 0, text.index("\ufffd")) + 1
-        raise ValueError(f"{name} is UTF-8, but line {line:,} holds bytes that are not. Mend that line.")
+        raise Refusal(f"{name} is UTF-8, but line {line:,} holds bytes that are not. Mend that line.")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -15,7 +16,6 @@ from .configuration_brillm_cs import Architecture
 from .ownership import refuse_to_replace
 
 TEMPLATE = Path(__file__).with_name("card_template.md")
-SIGNATURE = "A BriLLM-CS language model with"
 
 
 def fingerprint(model: PreTrainedModel) -> str:
@@ -37,11 +37,16 @@ def as_code(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("`", r"\x60")
 
 
+def with_checksum(card: str) -> str:
+    """The card, and a last line that shows whether it has been edited."""
+    return f"{card}\n\n<!-- checksum {zlib.crc32(card.encode()):08x} -->\n"
+
+
 def check_card(folder: str | Path) -> None:
-    """Raise `FileExistsError` if `folder` has a README that is not a card of ours."""
+    """Raise `FileExistsError` if `folder` has a README that is not an unedited card of ours."""
     file = Path(folder, "README.md")
     text = file.read_text("utf-8", "replace") if file.exists() else ""
-    if text and not (text.startswith("---") and SIGNATURE in text):
+    if text and text != with_checksum(text.rpartition("\n\n")[0]):
         refuse_to_replace([file])
 
 
@@ -87,4 +92,5 @@ def write_card(
             **run.get("recipe", {}),
         },
     )
-    card.save(Path(folder, "README.md"))
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "README.md").write_text(with_checksum(str(card).rstrip()), "utf-8")

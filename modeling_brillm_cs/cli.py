@@ -4,7 +4,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from .terminal import COMMANDS, Parser, explain
+from _brillm_pic.flags import Parser
+from _brillm_pic.terminal import printable
+
+COMMANDS = {
+    "train": "from raw text to a checkpoint: tokenizer, graph, weights and card",
+    "generate": "continue a prompt",
+    "evaluate": "exact perplexity on some text, beside n-gram controls",
+    "inspect": "draw a text's path through the graph, with each step's energy and rivals",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,11 +29,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     from . import commands
 
     try:
-        getattr(commands, chosen.command)(chosen.options)
-    except Exception as error:
-        if (message := explain(error)) is None:
+        getattr(commands, chosen.command)(chosen.options, COMMANDS[chosen.command])
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("matplotlib"):
             raise
-        sys.exit(f"brillm-cs: {message}")
+        sys.exit("brillm-cs: This needs matplotlib: pip install 'brillm-pic[plots]'")
+    except (ValueError, OSError) as error:
+        sys.exit(f"brillm-cs: {printable(' '.join(str(error).splitlines()))}")
 
 
 if __name__ == "__main__":

@@ -7,33 +7,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from transformers import AutoTokenizer, HfArgumentParser, PreTrainedTokenizerBase, TextStreamer
 from transformers.utils import logging
+
+from _brillm_pic.flags import Parser, recipe_flags
+from _brillm_pic.terminal import show
 
 from . import DEFAULT_CHECKPOINT, ENGLISH_CHECKPOINT
 from .configuration_brillm_cs import Architecture
 from .registration import BrillmCsConfig, BrillmCsForCausalLM
-from .terminal import COMMANDS, Parser, printable
 
 SHIPPED = {"zh": DEFAULT_CHECKPOINT, "en": ENGLISH_CHECKPOINT}
 MAX_CONTROL_CHARACTERS = 50_000_000
 
 
-class RecipeParser(HfArgumentParser):
-    def error(self, message: str) -> None:
-        super().error(printable(message))
+class RecipeParser(Parser, HfArgumentParser):
+    """Makes flags from the fields of dataclasses."""
 
 
 class PrintableStreamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(printable(text), stream_end)
+        show(text, end="\n" if stream_end else "")
 
 
-def _parser(command: str) -> ArgumentParser:
-    parser = Parser(
-        f"brillm-cs {command}", description=COMMANDS[command], formatter_class=ArgumentDefaultsHelpFormatter
-    )
+def _parser(command: str, purpose: str) -> ArgumentParser:
+    parser = Parser(f"brillm-cs {command}", description=purpose, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="zh", help="en or zh for a shipped model, a folder, or a Hub id")
     parser.add_argument("--device", default="cpu", help="a PyTorch device")
     parser.add_argument("--no_heavy_hitters", action="store_true", help="use the graph network alone")
@@ -63,24 +61,7 @@ def _print_results(results: dict[str, Any]) -> None:
         print(f"{value:10.2f}  {name}")
 
 
-def recipe_flags(file: str | Path) -> list[str]:
-    """A YAML recipe as flags, so that one parser checks both."""
-    try:
-        recipe = yaml.safe_load(Path(file).read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"{file} is not valid YAML: {error}") from error
-    if not isinstance(recipe, dict):
-        raise ValueError(f"{file} must hold lines of `option: value`.")
-    flags: list[str] = []
-    for name, value in recipe.items():
-        if isinstance(value, dict):
-            flags.append(f"--{name}={json.dumps(value)}")
-        elif value is not None:
-            flags += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
-    return flags
-
-
-def train(argv: list[str]) -> None:
+def train(argv: list[str], purpose: str) -> None:
     from .training.trainer import BrillmCsTrainingArguments
     from .training.workflow import Job
     from .training.workflow import train as run
@@ -89,7 +70,7 @@ def train(argv: list[str]) -> None:
     first.add_argument("--recipe", help="A YAML file of these options. Flags override it.")
     chosen, flags = first.parse_known_args(argv)
     kinds = Job, Architecture, BrillmCsTrainingArguments
-    parser = RecipeParser(kinds, prog="brillm-cs train", description=COMMANDS["train"], parents=[first])
+    parser = RecipeParser(kinds, prog="brillm-cs train", description=purpose, parents=[first])
     parser.usage = "brillm-cs train --data DATA --output_dir FOLDER [--recipe FILE] [options]"
     flags = [*(recipe_flags(chosen.recipe) if chosen.recipe else ()), *flags]
     job, architecture, args, _ = parser.parse_args_into_dataclasses(flags, look_for_args_file=False)
@@ -97,8 +78,8 @@ def train(argv: list[str]) -> None:
         _print_results(results)
 
 
-def generate(argv: list[str]) -> None:
-    parser = _parser("generate")
+def generate(argv: list[str], purpose: str) -> None:
+    parser = _parser("generate", purpose)
     parser.add_argument("prompt")
     parser.add_argument("--max_new_tokens", type=int, default=100, help="at most this many tokens are added")
     parser.add_argument("--temperature", type=float, default=0.9, help="0 is greedy")
@@ -113,15 +94,15 @@ def generate(argv: list[str]) -> None:
         raise ValueError("The prompt is empty.")
     settings: dict[str, Any] = {"max_new_tokens": options.max_new_tokens, "num_beams": options.num_beams}
     if options.num_beams > 1:
-        print(printable(tokenizer.decode(model.generate(**inputs, **settings)[0], skip_special_tokens=True)))
+        show(tokenizer.decode(model.generate(**inputs, **settings)[0], skip_special_tokens=True))
         return
     if options.temperature:
         settings |= {"do_sample": True, "temperature": options.temperature, "top_k": options.top_k}
     model.generate(**inputs, **settings, streamer=PrintableStreamer(tokenizer, skip_special_tokens=True))
 
 
-def evaluate(argv: list[str]) -> None:
-    parser = _parser("evaluate")
+def evaluate(argv: list[str], purpose: str) -> None:
+    parser = _parser("evaluate", purpose)
     parser.add_argument("data", help="a Hub dataset id, a folder, or a text, JSON, CSV or Parquet file")
     parser.add_argument("--text_column", default="text", help="the column that holds the text")
     parser.add_argument("--split", default="validation", help="of a Hub dataset")
@@ -152,8 +133,8 @@ def evaluate(argv: list[str]) -> None:
         _print_results(results)
 
 
-def inspect(argv: list[str]) -> None:
-    parser = _parser("inspect")
+def inspect(argv: list[str], purpose: str) -> None:
+    parser = _parser("inspect", purpose)
     parser.add_argument("text")
     parser.add_argument("--output", type=Path, default="brillm-cs-path.svg", help="the picture: .svg, .png or .pdf")
     parser.add_argument("--rivals", type=int, default=3, help="other tokens shown at each step")
@@ -163,7 +144,7 @@ def inspect(argv: list[str]) -> None:
 
     check_picture(options.output)
     steps = trace_path(*_load(options), options.text, options.rivals)
-    print(describe_path(steps))
+    show(describe_path(steps))
     with warnings.catch_warnings():
         # Only pixels need a font on this machine.
         warnings.filterwarnings("ignore" if options.output.suffix.lower() == ".svg" else "error", "Glyph .* missing")
@@ -171,4 +152,4 @@ def inspect(argv: list[str]) -> None:
             draw_path(steps, options.output)
         except UserWarning as error:
             raise ValueError(f"No installed font draws this text, so save an .svg instead. {error}") from error
-    print(printable(f"Saved {options.output}"))
+    show(f"Saved {options.output}")

@@ -143,8 +143,8 @@ def all_strengths(
     for (node, start, end), tokens in zip(spans, sources.argsort().split(sizes.tolist()), strict=True):
         if start < end:
             targets = edges.targets[start:end, None]
-            own = inputs[tokens] @ (blocks[node] if blocks else table[start:end])  # (edges, tokens, d)
-            values.append(strength(own + drives[tokens] + target_bias[targets]).flatten())
+            edge_drives = inputs[tokens] @ (blocks[node] if blocks else table[start:end])  # (edges, tokens, d)
+            values.append(strength(edge_drives + drives[tokens] + target_bias[targets]).flatten())
             places.append((tokens * len(target_bias) + targets).flatten())
     if not values:
         return strengths

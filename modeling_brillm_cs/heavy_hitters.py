@@ -169,9 +169,9 @@ class Gates(nn.Module):
         probabilities, counts, rarity, features, totals = evidence
         logits = self.gate_out(self.gate_in(features.to(self.gate_in.weight.dtype)).tanh()).float()
         shares = logits.masked_fill(nn.functional.pad(totals == 0, (1, 0)), -torch.inf).softmax(-1)
-        own, worth = shares[:, :1], shares[:, 1:] / totals.masked_fill(totals == 0, 1)  # of one count
+        model_share, worth = shares[:, :1], shares[:, 1:] / totals.masked_fill(totals == 0, 1)  # of one count
         for topic, expert in enumerate(TOPIC_PARTS if self.topics else ()):
-            own = own + worth[:, NUM_EXPERTS + topic, None] * counts[:, expert] * rarity
+            model_share = model_share + worth[:, NUM_EXPERTS + topic, None] * counts[:, expert] * rarity
         with torch.autocast(counts.device.type, enabled=False):
-            mixed = torch.baddbmm((own * probabilities)[:, None], worth[:, None, :NUM_EXPERTS], counts)[:, 0]
+            mixed = torch.baddbmm((model_share * probabilities)[:, None], worth[:, None, :NUM_EXPERTS], counts)[:, 0]
         return mixed.clamp(min=LEAST_PROBABILITY).log()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin
+from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
 from .backend import kernels_for
@@ -32,8 +33,8 @@ STOCK_ONLY = (
 
 
 def _decode_with_kernels(
-    streamer: Any, model: Any, input_ids: Tensor, logits_processor: list, stopping_criteria: list,
-    generation_config: GenerationConfig, **model_kwargs: Any,
+    streamer: BaseStreamer | None, model: "BrillmCsForCausalLM", input_ids: Tensor, logits_processor: list,
+    stopping_criteria: list, generation_config: GenerationConfig, **model_kwargs: Any,
 ) -> Tensor:  # fmt: skip
     first = model(input_ids, model_kwargs.get("attention_mask"), logits_to_keep=1)
     kernels = kernels_for(model.network.shared_bias)

@@ -142,8 +142,8 @@ class GraphNetwork(nn.Module):
 
         memory, signal, history = state.memory, state.signal, []
         inputs = zip(path_maps(table, rows), offsets.unbind(1), vectors.unbind(1), positions.unbind(1), strict=True)
-        for step, (own_map, offset, vector, position) in enumerate(inputs):
-            energy = nn.functional.gelu(self.shared(signal) + own_map(self.narrow(signal)) + offset)
+        for step, (edge_map, offset, vector, position) in enumerate(inputs):
+            energy = nn.functional.gelu(self.shared(signal) + edge_map(self.narrow(signal)) + offset)
             written = self.memory(memory, energy + vector, position)
             read = self.read(written)
             if mask is not None:

@@ -91,17 +91,17 @@ class Phrases(NamedTuple):
             found.append(paths[:, -1])
         return torch.stack(found, dim=1)
 
-    def describe(self, contexts: Tensor, own_mass: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def describe(self, contexts: Tensor, target_mass: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What the gate sees, and each context's total mass.
 
-        With `own_mass`, the mass of the token that does follow, they are as if this document had not been counted.
+        With `target_mass`, the mass of the token that does follow, they are as if this document had not been counted.
         """
         low, high = self.links.starts[contexts], self.links.starts[contexts + 1]
         totals, followers = self.cumulative[high] - self.cumulative[low], high - low
         documents = self.mass(contexts - self.links.size)
-        if own_mass is not None:
-            left = without_a_document(own_mass)
-            totals, followers = totals - own_mass + left, followers - own_mass.sign() + left.sign()
+        if target_mass is not None:
+            left = without_a_document(target_mass)
+            totals, followers = totals - target_mass + left, followers - target_mass.sign() + left.sign()
             documents = without_a_document(documents)
         sizes = torch.cat([totals, followers, documents], dim=1).float().log1p() / 2
         return torch.cat([sizes, totals.sign(), totals / (totals + documents + 1)], dim=1), totals

@@ -7,14 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi
+from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging
 
 from .configuration_brillm_cs import BrillmCsConfig
+from .uploads import write_ignore_rules
+
+HOW_TO_PUBLISH = "To publish them, pass --publish_phrases or set model.publish_phrases = True."
+
+logger = logging.get_logger(__name__)
 
 
 class BrillmCsPreTrainedModel(PreTrainedModel):
     config_class = BrillmCsConfig
     _no_split_modules = ["BrillmCsForCausalLM"]
+    publish_phrases = False  # consent to upload the training text's phrases; it is never saved
     _location: dict[str, Any] | None = None  # where it was loaded from, and so where its tokenizer is
 
     @classmethod
@@ -34,10 +42,30 @@ class BrillmCsPreTrainedModel(PreTrainedModel):
         model._location = {name: kwargs[name] for name in ("revision", "subfolder", "cache_dir") if kwargs.get(name)}
         return loaded
 
+    @property
+    def _withholds_weights(self) -> bool:
+        """After `add_adapter`, transformers saves the adapter alone, which holds no phrases."""
+        return self.config.num_phrases > 0 and not self.publish_phrases and not self._hf_peft_config_loaded
+
+    def check_publishable(self) -> None:
+        """Raise `ValueError` if an upload would publish the training text's phrases without consent."""
+        if self._withholds_weights:
+            raise ValueError(
+                f"This model holds {self.config.num_phrases:,} phrases of its training text, which anyone who has it "
+                f"can read, so it is not uploaded. {HOW_TO_PUBLISH} A model trained with prior_order=2 has none."
+            )
+
     def save_pretrained(
-        self, save_directory: str | os.PathLike, *args: Any, quantize: bool = False, **kwargs: Any
+        self,
+        save_directory: str | os.PathLike,
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        push_to_hub: bool = False,
+        *,
+        quantize: bool = False,
+        **kwargs: Any,
     ) -> None:
-        """Save weights, config and code.
+        """Save weights, config and code. Unless `publish_phrases` is set, a `.gitignore` keeps phrases from uploads.
 
         Args:
             save_directory: A folder. A file there that an earlier save did not write is never replaced: that raises
@@ -47,14 +75,22 @@ class BrillmCsPreTrainedModel(PreTrainedModel):
         Example:
             >>> model.save_pretrained("my-model", quantize=True)
         """
+        if push_to_hub:
+            self.check_publishable()
         name = "modeling_brillm_cs.BrillmCsForCausalLM"
         self.config.auto_map = {"AutoModel": name, "AutoModelForCausalLM": name}
-        if self.should_save_on_this_rank(kwargs.get("is_main_process", args[0] if args else True)):
+        if self.should_save_on_this_rank(is_main_process):
             self.config.save_pretrained(save_directory)
+            write_ignore_rules(Path(save_directory), self._withholds_weights)
+            if self._withholds_weights:
+                logger.warning_once(
+                    "The saved weights hold phrases of their training text, so a .gitignore keeps them out of any "
+                    f"upload. {HOW_TO_PUBLISH}"
+                )
         if quantize:
             table = {f"network.edges.{key}": value for key, value in self.network.edges.quantized().items()}
-            kwargs["state_dict"] = {**(kwargs.get("state_dict") or self.state_dict()), **table}
-        super().save_pretrained(save_directory, *args, **kwargs)
+            state_dict = {**(state_dict or self.state_dict()), **table}
+        super().save_pretrained(save_directory, is_main_process, state_dict, push_to_hub, **kwargs)
 
     def push_to_hub(
         self,
@@ -71,7 +107,7 @@ class BrillmCsPreTrainedModel(PreTrainedModel):
         commit_message: str | None = None,
         commit_description: str | None = None,
     ) -> CommitInfo:
-        """Upload weights, code, tokenizer and card in one commit.
+        """Upload weights, code, tokenizer and card in one commit. A model with phrases needs `publish_phrases` set.
 
         Args:
             repo_id: The repository, which is created if it is missing.
@@ -79,8 +115,10 @@ class BrillmCsPreTrainedModel(PreTrainedModel):
             quantize: Store the table of matrices in 8 bits. The other arguments are those of any transformers model.
 
         Example:
+            >>> model.publish_phrases = True
             >>> model.push_to_hub("me/my-model", private=True)
         """
+        self.check_publishable()
         if tokenizer is None:
             tokenizer = self._saved_tokenizer(token)
         api = HfApi(token=token)

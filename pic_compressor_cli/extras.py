@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from pic_compressor import PicCompressorModel, training
 from pic_compressor.data import (
     Conversation,
     Passage,
+    Table,
     hold_out_conversations,
     load_conversations,
     load_passages,
@@ -37,7 +39,7 @@ class Extras:
     texts: list[list[str]]  # of each source
     chats: list[list[Conversation]]
     questions: list[list[Passage]]
-    tables: list[list[list[str]]]
+    tables: list[Table]
 
     @classmethod
     def load(cls, options: TrainOptions) -> "Extras":
@@ -63,11 +65,11 @@ class Extras:
         options, rng = self.options, random.Random(mix.seed)
         mix = replace(mix, group_sizes=options.extra_group_sizes)
         if options.replies and needed:
-            own = math.ceil(needed / (1 + options.extra_share * count_sources(options)))
-            examples = rng.sample(examples, min(own, len(examples)))
+            main_count = math.ceil(needed / (1 + options.extra_share * count_sources(options)))
+            examples = rng.sample(examples, min(main_count, len(examples)))
         count = math.ceil(options.extra_share * len(examples))
 
-        def sample(make: Any, sources: list[Any]) -> list[Example]:
+        def sample(make: Callable[..., list[Example]], sources: list[Any]) -> list[Example]:
             return [row for items in sources for row in training.sample_examples(make, model, items, mix, count)]
 
         texts = sample(training.distillation_examples, self.texts)

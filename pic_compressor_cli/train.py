@@ -9,6 +9,7 @@ import torch
 from transformers import HfArgumentParser, TrainingArguments, set_seed
 
 from _brillm_pic import terminal
+from _brillm_pic.runs import last_whole_checkpoint
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
 from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
@@ -22,7 +23,6 @@ from pic_compressor.training.resuming import (
     check_checkpoints,
     check_settings,
     digest,
-    last_whole_checkpoint,
     run_settings,
 )
 

@@ -8,13 +8,19 @@ import torch
 from torch import Tensor, nn
 from transformers import (
     EosTokenCriteria,
+    GenerationConfig,
+    LogitsProcessor,
     MaxLengthCriteria,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
     NoRepeatNGramLogitsProcessor,
+    PreTrainedModel,
     RepetitionPenaltyLogitsProcessor,
+    StoppingCriteria,
     TopKLogitsWarper,
 )
+from transformers.generation import BaseStreamer
+from transformers.utils import ModelOutput
 
 from ..experts import NUM_EXPERTS
 from . import steps
@@ -70,7 +76,7 @@ def prior_arrays(network: Any) -> steps.Prior:
 class Stepper:
     """The model's `forward` for one token in every row. Its memory must be linear, and the same at every position."""
 
-    def __init__(self, model: Any, state: Any) -> None:
+    def __init__(self, model: PreTrainedModel, state: Any) -> None:
         network, gates, rows, size = model.network, model.gates, len(state.length), model.config.vocab_size
         self.network, self.prior = network_arrays(network), prior_arrays(network)
         self.state, self.lanes = (
@@ -94,7 +100,7 @@ class Stepper:
         return np.log(probabilities)
 
 
-def processor_step(processor: Any) -> Callable[[Array, Array], Array]:
+def processor_step(processor: LogitsProcessor) -> Callable[[Array, Array], Array]:
     """A logits processor for arrays. Those that default settings bring are spared the tensors."""
     if type(processor) in (MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor):
         ends = array(processor.eos_token_id)
@@ -122,7 +128,7 @@ def processor_step(processor: Any) -> Callable[[Array, Array], Array]:
     return lambda ids, scores: array(processor(torch.from_numpy(ids), torch.from_numpy(scores)))
 
 
-def criterion_step(criterion: Any) -> Callable[[Array], Any]:
+def criterion_step(criterion: StoppingCriteria) -> Callable[[Array], Any]:
     if type(criterion) is MaxLengthCriteria:
         return lambda ids: ids.shape[1] >= criterion.max_length
     if type(criterion) is EosTokenCriteria:
@@ -141,7 +147,13 @@ def draw(scores: Array) -> Array:
 
 
 def decode(
-    model: Any, input_ids: Tensor, first: Any, processors: list, criteria: list, config: Any, streamer: Any
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    first: ModelOutput,
+    processors: list[LogitsProcessor],
+    criteria: list[StoppingCriteria],
+    config: GenerationConfig,
+    streamer: BaseStreamer | None,
 ) -> Tensor:
     """What the stock loop does after `first`, the model's output for the prompt."""
     step, ids, scores = Stepper(model, first.cache), array(input_ids), array(first.logits[:, -1])

@@ -69,8 +69,8 @@ def all_strengths(
             energy = gelu(drive + load(target_bias, target, lanes))[0]
             out[token, target] = total(energy * energy)
         for row in range(starts[sources[token]], starts[sources[token] + 1]):
-            own = affine(table, row, signals, token, lanes)
-            energy = gelu(drive + load(target_bias, targets[row], lanes) + own)[0]
+            edge_drive = affine(table, row, signals, token, lanes)
+            energy = gelu(drive + load(target_bias, targets[row], lanes) + edge_drive)[0]
             out[token, targets[row]] = total(energy * energy)
         np.sqrt(out[token], out[token])
 

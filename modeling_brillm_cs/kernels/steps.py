@@ -72,9 +72,9 @@ def find(links: tuple, size: int, source: int, target: int) -> int:
 @kernel
 def drive(network: Network, rows: ndarray, signal: ndarray, lanes: tuple) -> tuple[ndarray, ndarray]:
     """Through the shared matrix and the table's `rows`, and the narrow signal that those read: (1, d), (1, rank)."""
-    narrow, own = apply(network.narrow, signal).reshape(1, -1), np.empty((1, len(lanes)), np.float32)
-    product(network.table, rows.reshape(1, -1), narrow, own, lanes)
-    return own + apply(network.shared, signal), narrow
+    narrow, drive = apply(network.narrow, signal).reshape(1, -1), np.empty((1, len(lanes)), np.float32)
+    product(network.table, rows.reshape(1, -1), narrow, drive, lanes)
+    return drive + apply(network.shared, signal), narrow
 
 
 @kernel

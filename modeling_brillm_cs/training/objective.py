@@ -55,12 +55,12 @@ def contrast(
     tokens, places = torch.nonzero(counted, as_tuple=True)
     rows = rows[tokens, places]
     owned = torch.nonzero(rows >= 0)[:, 0]
-    own = product(table, rows[owned, None], narrow.index_select(0, tokens[owned]))
+    edge_drives = product(table, rows[owned, None], narrow.index_select(0, tokens[owned]))
     drive = drives.index_select(0, tokens) + target_bias.index_select(0, targets[tokens, places])
-    scores = scale * strength(drive.index_add_(0, owned, own)) + weights[tokens, places].log()
+    scores = scale * strength(drive.index_add_(0, owned, edge_drives)) + weights[tokens, places].log()
     loss = -torch.full_like(weights, -torch.inf).index_put((tokens, places), scores).log_softmax(1)[:, 0].sum()
-    *gradients, to_own = torch.autograd.grad(loss, [*leaves, own])
-    return loss.detach(), tuple(gradients), (rows[owned], tokens[owned], to_own)
+    *gradients, edge_gradients = torch.autograd.grad(loss, [*leaves, edge_drives])
+    return loss.detach(), tuple(gradients), (rows[owned], tokens[owned], edge_gradients)
 
 
 def dropout_masks(tokens: Tensor, width: int, rate: float, generator: torch.Generator) -> Tensor:

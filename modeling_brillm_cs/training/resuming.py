@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import zipfile
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
-from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..configuration_brillm_cs import Architecture, BrillmCsConfig
@@ -32,19 +30,6 @@ def foreign_checkpoints(folder: str | Path) -> list[Path]:
         for path in checkpoints_in(folder)
         if path.is_file() or (not holds_our_config(path) and any(file.stat().st_size for file in path.iterdir()))
     ]
-
-
-def last_complete_checkpoint(folder: str | Path) -> str | None:
-    """The newest checkpoint that every process saved to its end. The trainer's state is the last file written."""
-    found = []
-    for path in checkpoints_in(folder):
-        try:
-            step = json.loads((path / TRAINER_STATE_NAME).read_bytes())["global_step"]
-        except (OSError, json.JSONDecodeError):
-            continue
-        if all(map(zipfile.is_zipfile, path.glob("rng_state*.pth"))):
-            found.append((step, str(path)))
-    return max(found)[1] if found else None
 
 
 def digest(dataset: Any) -> str | None:

@@ -75,11 +75,11 @@ class RivalSampler:
 
         if self.phrases:
             contexts = self.phrases.contexts(recent)
-            own_mass = self.phrases.mass(self.phrases.links.find(contexts, targets[:, None]))
-            features, totals = self.phrases.describe(contexts, own_mass)
+            target_mass = self.phrases.mass(self.phrases.links.find(contexts, targets[:, None]))
+            features, totals = self.phrases.describe(contexts, target_mass)
             share, worth = self.network.phrase_gate(features, totals, signals)
             parts[0] = parts[0]._replace(weights=parts[0].weights * share)
-            mass = without_a_document(own_mass)
+            mass = without_a_document(target_mass)
             weight = weight * share[:, 0] + (mass * worth).sum(1)
             chance = chance + (mass * mass.new_tensor(self.phrase_draws) / totals.clamp(min=1)).sum(1)
             for level, draws in enumerate(self.phrase_draws):

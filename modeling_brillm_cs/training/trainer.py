@@ -15,13 +15,15 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import HubStrategy
 
+from _brillm_pic.runs import last_whole_checkpoint, naming_failed_writes
+
 from ..configuration_brillm_cs import option
 from ..graph import check_ids
 from ..modeling_brillm_cs import BrillmCsForCausalLM
 from ..ownership import TOKENIZER_FILES, WEIGHT_FILES, check_folder, refuse_to_replace
 from .objective import RowGradients, backpropagate
 from .optimizer import GraphOptimizer
-from .resuming import check_same_run, digest, foreign_checkpoints, last_complete_checkpoint
+from .resuming import check_same_run, digest, foreign_checkpoints
 from .sampling import RivalSampler
 
 RECIPE_FIELDS = (
@@ -50,6 +52,7 @@ class BrillmCsTrainingArguments(TrainingArguments):
     num_rivals: int = option(64, "Tokens drawn for each true token to be scored against.")
     signal_dropout: float = option(0.1, "Dropout on the signal z when scoring.")
     quantize: bool = option(False, "Store the finished model's table in 8 bits. Checkpoints stay exact.")
+    publish_phrases: bool = option(False, "Allow uploads of a model that holds phrases of its training text.")
     logging_steps: float = option(200, "Steps between logs.")
     save_total_limit: int | None = option(2, "Checkpoints to keep.")
     hub_strategy: HubStrategy | str = option("end", "'end' pushes once; any other also pushes the model at each save.")
@@ -111,6 +114,9 @@ class BrillmCsTrainer(Trainer):
             raise ValueError("BrillmCsTrainer keeps its weights in float32: load the model so, and leave fp16 off.")
         if args.num_rivals < 2 or not 0 <= args.signal_dropout < 1:
             raise ValueError("num_rivals must be at least 2, and signal_dropout at least 0 and below 1.")
+        model.publish_phrases |= args.publish_phrases
+        if args.push_to_hub:
+            model.check_publishable()
         pushes_each_save = args.push_to_hub and args.hub_strategy != HubStrategy.END
         if pushes_each_save:  # The stock way would upload all of output_dir.
             args = copy.copy(args)
@@ -206,13 +212,17 @@ class BrillmCsTrainer(Trainer):
             refuse_to_replace(foreign_checkpoints(self.args.output_dir))
         self.model.config.last_training = {**self.args.recipe(), "train_dataset": digest(self.train_dataset)}
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
+            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
                 raise ValueError(f"{self.args.output_dir} holds no complete checkpoint to resume from.")
         if resume_from_checkpoint:
             check_same_run(resume_from_checkpoint, self.model.config)
         self.accelerator.wait_for_everyone()
         return super().train(resume_from_checkpoint, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        with naming_failed_writes(self.args.output_dir):
+            super()._save_checkpoint(model, trial)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model and the tokenizer, without the stock pickle of the arguments, which holds local paths."""

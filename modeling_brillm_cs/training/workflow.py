@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import default_data_collator, set_seed
 
+from _brillm_pic.runs import last_whole_checkpoint, naming_failed_writes
 from _brillm_pic.sources import is_hub_id
 
 from ..card import check_card, fingerprint, write_card
@@ -18,7 +19,7 @@ from ..ngrams import KneserNey
 from ..ownership import TOKENIZER_FILES, WEIGHT_FILES, check_folder, holds_our_config
 from ..sources import PLAIN_TEXT, read_documents
 from .corpus import MAX_EVALUATION_CHARACTERS, Windows, encode, hold_out, read_at_most
-from .resuming import check_same_run, checkpoints_in, last_complete_checkpoint
+from .resuming import check_same_run, checkpoints_in
 from .tokenizer import train_tokenizer
 from .trainer import BrillmCsTrainer, BrillmCsTrainingArguments
 
@@ -92,7 +93,7 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
     if _is_finished(folder):
         check_same_run(folder, config)
         raise ValueError(f"{folder} holds a finished model, so there is nothing to resume. Choose another output_dir.")
-    checkpoint = args.resume_from_checkpoint or (last_complete_checkpoint(folder) if job.resume else None)
+    checkpoint = args.resume_from_checkpoint or (last_whole_checkpoint(folder) if job.resume else None)
 
     set_seed(args.seed)
     model = BrillmCsForCausalLM.from_corpus(config, stream)
@@ -117,10 +118,11 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
     results["text"] = "separate evaluation text" if eval_texts else "a held-out slice of the data"
     model.config.run |= {"results": results, "fingerprint": fingerprint(model), "training_cpu_seconds": seconds}
     model.config.last_training = None  # The run's record says the same.
-    model.config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    write_card(model, folder, args.hub_model_id or folder.absolute().name)
-    model.save_pretrained(folder, quantize=args.quantize)
+    with naming_failed_writes(folder):
+        model.config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        write_card(model, folder, args.hub_model_id or folder.absolute().name)
+        model.save_pretrained(folder, quantize=args.quantize)
     if args.push_to_hub:
         trainer.push_to_hub()
     return results

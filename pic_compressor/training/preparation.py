@@ -14,6 +14,8 @@ import torch
 from tqdm.auto import tqdm
 from transformers import Trainer, TrainingArguments
 
+from _brillm_pic.runs import last_whole_checkpoint
+
 from ..data import Passage
 from ..model.answer_adapter import AnswerAdapter
 from ..model.hub.card import record_stage
@@ -21,7 +23,7 @@ from ..model.inputs.layout import ANSWER_LEAD, INSTRUCTION
 from ..model.inputs.salience import count_rarity
 from ..model.modeling_pic import PicCompressorModel
 from .examples import AS_TEXT, Mix, context_characters, qa_examples
-from .trainer import RATE_FACTORS, PicTrainer, last_whole_checkpoint
+from .trainer import RATE_FACTORS, PicTrainer
 
 RARITY_CHARACTERS = 800  # counted as one document: about a paragraph
 MAX_RARITY_PASSAGES = 60_000

@@ -47,17 +47,6 @@ UNBINDING = ("_model", "_revision", "_hub_id", "_version", "_name_or_path", "_to
 SAVED_FIELDS = ("architectures", "auto_map", "custom_pipelines", "dtype", "focus_heads", "use_cache")
 
 
-def last_whole_checkpoint(folder: str | os.PathLike[str]) -> str | None:
-    """Trainer writes its state last, so a checkpoint whose state parses was saved whole."""
-    whole = []
-    for state in Path(folder).glob(f"checkpoint-*/{TRAINER_STATE_NAME}"):
-        try:
-            whole.append((json.loads(state.read_bytes())["global_step"], str(state.parent)))
-        except ValueError:
-            continue
-    return max(whole)[1] if whole else None
-
-
 def check_checkpoints(folder: str | os.PathLike[str]) -> None:
     """Trainer overwrites and deletes any folder named checkpoint-*, so all of them must be PIC's."""
     for found in sorted(filter(Path.is_dir, Path(folder).glob("checkpoint-*"))):

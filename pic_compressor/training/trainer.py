@@ -13,6 +13,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from _brillm_pic.runs import last_whole_checkpoint
+
 from ..model.hub.card import CARD_NAME, RECORD_NAME, describe, record_stage
 from ..model.hub.checkpoint_folder import read_json, save_files
 from ..model.hub.checkpoints import save_card
@@ -26,7 +28,6 @@ from .resuming import (
     check_state,
     check_unfinished,
     digest_examples,
-    last_whole_checkpoint,
     model_settings,
     run_settings,
 )

@@ -5,32 +5,43 @@ import re
 
 import pytest
 import torch
-from huggingface_hub import ModelCard
+from huggingface_hub import HfApi, ModelCard
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, pipeline
 
 from modeling_brillm_cs.card import write_card
+from modeling_brillm_cs.cli import main
 from modeling_brillm_cs.configuration_brillm_cs import MEMORY_NAMES
 from modeling_brillm_cs.training.corpus import Windows
+from modeling_brillm_cs.training.trainer import BrillmCsTrainer, BrillmCsTrainingArguments
 
 from .conftest import QUICK, random_tokens, tiny_model
 
 PUSH = """
-import sys
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, pipeline
 from modeling_brillm_cs.cli import main
+from modeling_brillm_cs.training.corpus import Windows
 from modeling_brillm_cs.training.trainer import BrillmCsTrainer, BrillmCsTrainingArguments
 
 model, tokenizer = AutoModelForCausalLM.from_pretrained(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
+stock = Trainer(model, TrainingArguments("stock", hub_model_id="user/stock", use_cpu=True), processing_class=tokenizer)
+stock.push_to_hub()
+pipeline("text-generation", model, tokenizer=tokenizer).push_to_hub("user/pipeline")
+each_save = dict(push_to_hub=True, hub_strategy="checkpoint", max_steps=2, save_steps=1, use_cpu=True)
+args = TrainingArguments("running", hub_model_id="user/running", **each_save)
+Trainer(AutoModelForCausalLM.from_pretrained(sys.argv[1]), args, train_dataset=Windows(torch.arange(40), 4)).train()
+
+model.publish_phrases = True
+stock.push_to_hub()
 model.push_to_hub("user/model")
 model.push_to_hub("user/model", revision="small", quantize=True)
 args = BrillmCsTrainingArguments(sys.argv[1], hub_model_id="user/trainer", use_cpu=True)
 BrillmCsTrainer(model, args, processing_class=tokenizer).push_to_hub()
-args = TrainingArguments("stock", hub_model_id="user/stock", use_cpu=True)
-Trainer(model, args, processing_class=tokenizer).push_to_hub()
-main(["train", "--push_to_hub", "--hub_model_id=user/flag", "--hub_strategy=every_save", *sys.argv[2:]])
+flags = "--push_to_hub --publish_phrases --hub_model_id=user/flag --hub_strategy=every_save"
+main(["train", *flags.split(), *sys.argv[2:]])
 """
 LOAD = """
 import json, torch
@@ -60,11 +71,16 @@ print(json.dumps(found))
 
 def test_push_then_load_where_the_package_is_not_installed(trained, corpus, hub, python, bare_python, tmp_path):
     python(PUSH, trained, f"--data={corpus}", f"--output_dir={tmp_path}/run", "--max_steps=2", *QUICK, env=hub.env)
+    commits = [(repo, {name.rpartition("/")[2] for name in files}) for (repo, _), files in hub.commits.items() if files]
+    assert not [repo for repo, names in commits if "training_args.bin" in names]
+    assert ["model.safetensors" in names for repo, names in commits if repo == "user/stock"] == [False, True]
+    for unasked in ("user/pipeline", "user/running"):
+        assert {"model.safetensors" in names for repo, names in commits if repo == unasked} == {False}
     for repo in ("user/model", "user/trainer", "user/flag"):
         files = hub.files(repo)
         assert {name for name in files if not name.endswith(".py")} == {
             "README.md", "config.json", "generation_config.json", "model.safetensors", "tokenizer.json",
-            "tokenizer_config.json",
+            "tokenizer_config.json", ".gitignore",
         }  # fmt: skip
         assert f'model="{repo}"' in files["README.md"].decode() and b"Kneser-Ney 5-grams |" in files["README.md"]
         for secret in (str(tmp_path.parent), corpus.stem, hub.env["HF_TOKEN"], "here often"):
@@ -83,6 +99,33 @@ def test_push_then_load_where_the_package_is_not_installed(trained, corpus, hub,
     assert 1e-4 < (torch.tensor(found.pop("revision")) - expected).abs().max() < 0.2
     for name, logits in found.items():
         assert_close(torch.tensor(logits), expected, atol=1e-4, rtol=1e-4, msg=name)
+
+
+def test_phrases_are_not_pushed_unasked(trained, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(HfApi, "create_repo", lambda *args, **kwargs: pytest.fail("a repository was made"))
+    model = AutoModel.from_pretrained(trained)
+    for push in (
+        lambda: model.push_to_hub("user/model"),
+        lambda: model.save_pretrained(tmp_path, push_to_hub=True),
+        lambda: BrillmCsTrainer(model, BrillmCsTrainingArguments(tmp_path)).push_to_hub(),
+        lambda: BrillmCsTrainer(model, BrillmCsTrainingArguments(tmp_path, push_to_hub=True)),
+    ):
+        with pytest.raises(ValueError, match="phrases of its training text"):
+            push()
+    with pytest.raises(SystemExit, match="--publish_phrases"):
+        main(["train", f"--data={corpus}", f"--output_dir={tmp_path}", "--push_to_hub", *QUICK])
+    assert not list(tmp_path.iterdir())
+    tiny_model(prior_order=2).check_publishable()
+
+
+def test_consent_is_not_saved_and_the_users_ignore_rules_stay(trained, tmp_path):
+    (tmp_path / ".gitignore").write_text("mine")
+    model = AutoModel.from_pretrained(trained)
+    model.save_pretrained(tmp_path)
+    model.publish_phrases = True
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / ".gitignore").read_text() == "mine\ntraining_args.bin\n"
+    assert not AutoModel.from_pretrained(tmp_path).publish_phrases
 
 
 @pytest.mark.parametrize("memory", MEMORY_NAMES)
@@ -128,6 +171,9 @@ def test_a_card_keeps_text_as_text_and_drops_results_that_no_longer_hold(trained
     write_card(model, tmp_path, "user/model")
     card = ModelCard.load(tmp_path / "README.md")
     assert "changed since the recorded run" in card.text and not card.data.eval_results
+    (tmp_path / "README.md").write_text(card.content.replace("## Limits", "My remarks.\n\n## Limits"))
+    with pytest.raises(FileExistsError):
+        write_card(model, tmp_path, "user/model")
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,17 @@
 """Imports run one way, and extras stay optional."""
 
-import ast
 import graphlib
-from importlib.util import resolve_name
-from pathlib import Path
+import sys
 
 import pytest
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.dynamic_module_utils import get_imports
 
-import modeling_brillm_cs
 from modeling_brillm_cs import BrillmCsForCausalLM
 
-ROOT = Path(modeling_brillm_cs.__file__).parents[1]
+from ..imports import import_graph, packages_imported_by
+from .conftest import tiny_model
+
 WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["datasets", "evaluate", "matplotlib", "pyarrow"]))
@@ -26,31 +26,18 @@ for arguments in (["inspect", "The dog"], ["evaluate", "some/dataset"]):
 """
 
 
-def imports_by_module():
-    """Imports inside functions count too."""
-    files = {
-        ".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("modeling_brillm_cs/**/*.py")
-    }
-    graph = {}
-    for module, file in files.items():
-        names = set()
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                names |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                source = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
-                for alias in node.names:
-                    submodule = f"{source}.{alias.name}"
-                    names |= {submodule} if submodule in files else {source, f"{source}.__init__"}
-        graph[module] = names & files.keys()
-    return graph
-
-
-def test_imports_form_no_circle():
-    graph = imports_by_module()
+def test_imports_form_no_circle_and_leave_the_other_model_alone():
+    graph = import_graph("modeling_brillm_cs")
     assert "modeling_brillm_cs.kernels.entry_points" in graph["modeling_brillm_cs.backend"]
     assert "modeling_brillm_cs.commands" in graph["modeling_brillm_cs.cli"]
     graphlib.TopologicalSorter(graph).prepare()
+    assert packages_imported_by("modeling_brillm_cs") == {"_brillm_pic"}
+
+
+def test_the_saved_code_needs_only_what_comes_with_transformers(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    needed = {library for file in tmp_path.glob("*.py") for library in get_imports(file)}
+    assert {"torch"} <= needed - sys.stdlib_module_names <= {"huggingface_hub", "numpy", "torch", "transformers"}
 
 
 def test_generating_needs_no_extra_and_other_commands_name_theirs(trained, python):

@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from _brillm_pic.runs import naming_failed_writes
 from modeling_brillm_cs.cli import main
-from modeling_brillm_cs.terminal import explain
 from modeling_brillm_cs.training import corpus as corpus_module
 from modeling_brillm_cs.training.corpus import Windows, encode
 from modeling_brillm_cs.training.resuming import digest
@@ -123,7 +123,7 @@ def test_a_full_disk_gives_one_line_and_the_run_can_go_on(trained, corpus, tmp_p
     flags = ["train", f"--data={corpus}", f"--output_dir={tmp_path}", "--max_steps=2", *QUICK]
     environment = {**os.environ, "BRILLM_CS_KERNELS": "0"}
     done = subprocess.run([sys.executable, "-c", FULL_DISK, *flags], capture_output=True, text=True, env=environment)
-    assert done.returncode == 1 and "Traceback" not in done.stderr and "the disk is full" in done.stderr
+    assert done.returncode == 1 and "Traceback" not in done.stderr and "make room and resume" in done.stderr
     main([*flags, "--resume"])
     assert json.loads((tmp_path / "config.json").read_text())["run"]["results"]
 
@@ -132,10 +132,10 @@ def test_a_full_disk_gives_one_line_and_the_run_can_go_on(trained, corpus, tmp_p
 def test_each_librarys_failed_write_is_recognised(trained):
     tokenizer = AutoTokenizer.from_pretrained(trained).backend_tokenizer
     for save in (tokenizer.save, lambda path: torch.save(torch.zeros(100_000), path)):
-        with pytest.raises(Exception) as raised:  # noqa: B017
+        with pytest.raises(OSError, match="MB of disk free"), naming_failed_writes(trained):
             save("/dev/full")
-        assert "the disk is full" in explain(raised.value)
-    assert explain(RuntimeError("a bug")) is None
+    with pytest.raises(KeyError), naming_failed_writes(trained):
+        raise KeyError("No space left")
 
 
 @pytest.mark.parametrize(

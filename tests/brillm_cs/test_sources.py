@@ -60,14 +60,14 @@ def test_a_hub_id_goes_to_datasets_with_its_configuration_and_split(monkeypatch)
 @pytest.mark.parametrize(
     "name, content, message",
     [
-        ("a.jsonl", LINES.encode(), r"no column 'text', only \['body'\]"),
-        ("a.jsonl", b'{"text": "a"}\n{"other": "b"}\n', "row 2, has nothing in column 'text'"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": 5}\n', "row 2, has a value of type int"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b"}\n{"text": \n', "line 3, is not valid JSON"),
-        ("a.jsonl", b"", "corpus is empty"),
+        ("a.jsonl", LINES.encode(), "no column 'text'. Its columns are 'body'"),
+        ("a.jsonl", b'{"text": "a"}\n{"other": "b"}\n', "row 2: 'text' is missing"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": [5]}\n', "row 2: 'text' is not text"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b"}\n{"text": \n', "line 3 starts what is not JSON"),
+        ("a.jsonl", b"", "is empty"),
         ("a.csv", b"text\none, two\n", "more cells than the header"),
-        ("a.txt", b" \n", "corpus is empty"),
-        ("a.csv", b'text\none\n"two\nthree\n', "row 2 has a quote"),
+        ("a.txt", b" \n", "is empty"),
+        ("a.csv", b'text\none\n"two\nthree\n', "line 3 has a quote"),
         ("a.txt", "北京是首都\n".encode() + b"\xe9.", "line 2 holds bytes"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1", "not text"),
         ("a.csv", b"kind,body\ntext,One\nlink,Two\n", "no column 'text'"),
@@ -106,5 +106,5 @@ def test_a_folder_names_what_it_skipped(tmp_path, caplog):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert read_documents(str(tmp_path)) == ["Kept"]
-    assert all(said in caplog.text for said in ("passwords.txt (a key", "b\\x1b.md (ignored", "c.html (not"))
+    assert all(said in caplog.text for said in ("passwords.txt (a key", "b\\x1b.md (ignored", "c.html is a format"))
     assert read_documents(str(tmp_path / "passwords.txt")) == ["hunter2"]
