@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from _brillm_pic.text import to_text
 
-from .formats.document import OLE, Document, EmptyFile, check_bytes, check_characters, shown
+from .formats.document import OLE, Document, EmptyFile, Refusal, check_bytes, check_characters, shown
 
 __all__ = ["Document", "EmptyFile", "load_document", "read_document"]
 
@@ -34,7 +34,7 @@ def load_document(path: str | os.PathLike[str]) -> Document:
         path: The file. All but text need the `documents` extra.
 
     Returns:
-        Its `text`, `notes` on what could not be read, and the characters at which a PDF's `pages` start.
+        Its `text`, `notes` on what could not be read, and `place(offset)`: a character's line, page or slide.
 
     Raises:
         EmptyFile: It holds no text.
@@ -121,7 +121,7 @@ def _convert(reader: str, data: bytes, name: str) -> Document:
         raise ValueError(f"Reading {name} needs the documents extra: pip install 'brillm-pic[documents]'.") from error
     try:
         return module.read(data, name)
-    except Exception as error:
-        if isinstance(error, ValueError) and str(error).startswith(name):  # a reader's own refusal
-            raise
-        raise ValueError(f"{name} is damaged: {shown(error)}") from error  # each parser has errors of its own
+    except Refusal:
+        raise
+    except Exception as error:  # each parser has errors of its own
+        raise Refusal(f"{name} is damaged: {shown(error)}") from error

@@ -6,6 +6,7 @@ from typing import Literal
 
 from _brillm_pic.terminal import shown as shown
 from _brillm_pic.text import EmptyFile as EmptyFile
+from _brillm_pic.text import Refusal as Refusal
 from _brillm_pic.text import check_bytes as check_bytes
 
 Unit = Literal["line", "page", "slide"]
@@ -36,4 +37,4 @@ class Document:
 
 def check_characters(count: int, name: str) -> None:
     if count > MAX_CHARACTERS:
-        raise ValueError(f"{name} holds more text than the limit of {MAX_CHARACTERS:,} characters.")
+        raise Refusal(f"{name} holds more text than the limit of {MAX_CHARACTERS:,} characters.")

@@ -5,9 +5,9 @@ import re
 import warnings
 from typing import Any, BinaryIO
 
-from ..model.inputs.pixels import MAX_PIXELS, check_pixels
+from ..model.inputs.pixels import MAX_PIXELS, TooManyPixels, check_pixels
 from ..model.inputs.vision import NEEDS_PILLOW
-from .document import check_bytes, shown
+from .document import Refusal, check_bytes, shown
 
 MAX_IMAGE_BYTES = 200_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")  # of the others, Pillow hands some to outside programs
@@ -36,13 +36,14 @@ def load_image(stream: BinaryIO, name: str) -> Any:
             trial.verify()
             # A camera's further frames are previews and depth maps.
             if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:
-                raise ValueError(f"{name} has {frames:,} pages or frames. Save the one that is meant by itself.")
+                raise Refusal(f"{name} has {frames:,} pages or frames. Save the one that is meant by itself.")
             image.load()
     except Image.UnidentifiedImageError:
         raise ValueError(f"{name} is damaged, or is not one of {', '.join(FORMATS)}.") from None
     except Image.DecompressionBombError:
         raise ValueError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels.") from None
+    except (Refusal, TooManyPixels):
+        raise
     except Exception as error:  # each decoder has errors of its own
-        is_own = isinstance(error, ValueError) and str(error).startswith(name)
-        raise ValueError(str(error) if is_own else f"{name} is damaged: {shown(error)}") from error
+        raise ValueError(f"{name} is damaged: {shown(error)}") from error
     return image

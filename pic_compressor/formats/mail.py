@@ -14,7 +14,7 @@ from w3lib.encoding import resolve_encoding
 from _brillm_pic.text import to_text
 
 from . import markup
-from .document import OLE, Document, EmptyFile, shown
+from .document import OLE, Document, EmptyFile, Refusal, shown
 from .pages import page_text
 
 HEADERS = ("From", "To", "Cc", "Date", "Subject")
@@ -80,7 +80,7 @@ def _outlook(data: bytes, name: str, attachments: list[str]) -> list[str]:
         body = message.body
         page = None if body else message.html_body
     except Exception as error:  # the library has no error class of its own
-        raise ValueError(
+        raise Refusal(
             f"{name} could not be read as an Outlook message. Save it as .eml. The fault: {shown(error)}"
         ) from error
     lines = "\n".join(f"{header}: {value}" for header, value in headers.items() if value)

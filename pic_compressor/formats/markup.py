@@ -3,6 +3,9 @@
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from .grids import split_grid
 
 NOT_A_POWER = re.compile(r"st|nd|rd|th|ère|er|re|ème|e|TM|\[.*\]|\W*")  # 1st, 2e, a note's [3], ®
 ROMAN = [(1000, "m"), (900, "cm"), (500, "d"), (400, "cd"), (100, "c"), (90, "xc"), (50, "l"), (40, "xl"),
@@ -11,6 +14,11 @@ ROMAN = [(1000, "m"), (900, "cm"), (500, "d"), (400, "cd"), (100, "c"), (90, "xc
 
 def paragraphs(texts: Iterable[str]) -> str:
     return "\n\n".join(text for text in texts if text.strip())
+
+
+def starts(texts: Sequence[str]) -> list[int]:
+    """The character at which each text starts in their `paragraphs`."""
+    return list(accumulate((len(text) + len("\n\n") if text.strip() else 0 for text in texts[:-1]), initial=0))
 
 
 def one_line(text: str) -> str:
@@ -55,12 +63,26 @@ def item(marker: str, text: str) -> str:
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
-    """One line for each row that holds text. A table of one row or one column only lays out its text."""
-    filled = [row for row in rows if any(cell.strip() for cell in row)]
-    columns = sorted({column for row in filled for column, cell in enumerate(row) if cell.strip()})
-    if len(columns) < 2 or (len(filled) == 1 and any("\n" in cell for cell in filled[0])):
+    """Titles stand as paragraphs, and each table under its own header. One row or one column only lays out its text."""
+    cells = [[cell.strip() and cell for cell in row] for row in rows]
+    filled = [row for row in cells if any(row)]
+    if len(_used_columns(filled)) < 2 or (len(filled) == 1 and any("\n" in cell for cell in filled[0])):
         return paragraphs(cell for row in filled for cell in row)
-    lines = [[one_line(row[column]) if column < len(row) else "" for column in columns] for row in filled]
+    blocks = []
+    for part in split_grid(cells):
+        blocks += [" ".join(filter(None, cells[number])) for number in part.titles]
+        blocks.append(grid([cells[number] for number in part.rows]))
+    return paragraphs(blocks)
+
+
+def grid(rows: Sequence[Sequence[str]]) -> str:
+    """One line for each row, under the first as their header."""
+    columns = _used_columns(rows)
+    lines = [[one_line(row[column]) if column < len(row) else "" for column in columns] for row in rows]
     if len(lines) > 1:
         lines.insert(1, ["---"] * len(columns))
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def _used_columns(rows: Sequence[Sequence[str]]) -> list[int]:
+    return sorted({column for row in rows for column, cell in enumerate(row) if cell})

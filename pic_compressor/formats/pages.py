@@ -1,6 +1,7 @@
 """Reads HTML, which Lexbor parses as a browser would."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
@@ -9,9 +10,16 @@ from w3lib.encoding import html_body_declared_encoding
 from _brillm_pic.text import to_text
 
 from . import markup
-from .document import Document, check_characters
+from .document import Document, Refusal, check_characters
+from .styles import RAISED, STRUCK, with_effect
 
 MAX_TAGS = 1_000_000
+MAX_NESTING = 200_000_000  # the depths of all tags, summed: the parser looks through the open ones at each
+TAG = re.compile(r"(?s)<!--.*?(?:-->|$)|<(script|style)\b.*?(?:</\1|$)|<(/?)([a-z][a-z0-9-]*)")
+NEVER_NESTED = {
+    "area", "base", "br", "col", "dd", "dt", "embed", "hr", "img", "input", "li", "link", "meta", "option", "p", "path",
+    "source", "track", "use", "wbr", "a",
+}  # fmt: skip
 MAX_COLUMN_SPAN = 1000  # as in browsers
 UNSEEN = "script, style, template, iframe, svg, datalist, rp, annotation, annotation-xml"
 BLOCKS = {
@@ -30,9 +38,12 @@ def read(data: bytes, name: str) -> Document:
 def page_text(html: str, name: str) -> str:
     """A page's title and text, with its headings, list numbers and tables, and without its links' targets."""
     if html.count("<") > MAX_TAGS:
-        raise ValueError(f"{name} has more than the limit of {MAX_TAGS:,} HTML tags.")
+        raise Refusal(f"{name} has more than the limit of {MAX_TAGS:,} HTML tags.")
+    if html.count("<") ** 2 > 2 * MAX_NESTING and _nesting(html) > MAX_NESTING:
+        raise Refusal(f"{name} nests its HTML tags too deeply to be read.")
     # In XHTML `<title/>` is empty. To an HTML parser it is left open, and swallows the page.
     page = LexborHTMLParser(re.sub(r"<(script|title|style|textarea|iframe)\b[^<>]*/>", "", html))
+    _spell_effects(page)
     for node in reversed(page.css(UNSEEN)):
         node.decompose()
     if page.body is None:
@@ -42,9 +53,42 @@ def page_text(html: str, name: str) -> str:
     try:
         text = _text(page.body)
     except RecursionError:
-        raise ValueError(f"{name} nests its HTML tags too deeply to be read.") from None
+        raise Refusal(f"{name} nests its HTML tags too deeply to be read.") from None
     title = markup.one_line(" ".join(node.text() for node in page.css("head > title")))
     return markup.paragraphs([title if text and title not in text else "", text])
+
+
+def _nesting(html: str) -> int:
+    """An estimate of the sum that `MAX_NESTING` limits, made without parsing."""
+    stack: list[str] = []
+    counts, total = Counter[str](), 0
+    for _, slash, tag in TAG.findall(html.lower()):
+        total += len(stack)
+        if tag in ("td", "th", "tr"):  # these close all that was left open in the cell before
+            while counts["table"] and stack[-1] != "table":
+                counts[stack.pop()] -= 1
+        elif tag and not slash and tag not in NEVER_NESTED:
+            stack.append(tag)
+            counts[tag] += 1
+        elif slash and counts[tag] and (tag in BLOCKS or tag == "table" or stack[-1] not in BLOCKS):
+            left = counts[tag] - 1
+            while counts[tag] > left:
+                counts[stack.pop()] -= 1
+    return total
+
+
+def _spell_effects(page: LexborHTMLParser) -> None:
+    """Write `^` and `~~` into the text, so that a struck row or list keeps its shape."""
+    struck, raised = ({node.mem_id for node in with_effect(page, effect)} for effect in (STRUCK, RAISED))
+    pending = [(page.body, False)] if page.body and (struck or raised) else []
+    while pending:
+        node, is_struck = pending.pop()
+        is_struck = is_struck or node.mem_id in struck
+        if node.mem_id in raised or (node.is_text_node and is_struck):
+            text = markup.superscript(SPACES.sub(" ", node.text())) if node.mem_id in raised else node.text()
+            node.replace_with(markup.struck(text) if is_struck else text)
+        else:
+            pending += [(child, is_struck) for child in node.iter(include_text=True)]
 
 
 def _text(parent: LexborNode) -> str:
@@ -60,7 +104,8 @@ def _text(parent: LexborNode) -> str:
 
 
 def _tidy(pieces: list[str]) -> str:
-    return "\n".join(markup.one_line(line) for line in "".join(pieces).strip().split("\n"))
+    text = re.sub(r"(?<=[^~\s])~~( ?)~~(?=[^~\s])", r"\1", "".join(pieces))  # struck neighbours are one run
+    return "\n".join(markup.one_line(line) for line in text.strip().split("\n"))
 
 
 def _pieces(parent: LexborNode) -> Iterator[tuple[str, bool]]:
@@ -73,10 +118,6 @@ def _pieces(parent: LexborNode) -> Iterator[tuple[str, bool]]:
             yield SPACES.sub(" ", node.text_content or "").replace("\xad", ""), False
         elif tag == "br":
             yield "\n", False
-        elif tag == "sup":
-            yield markup.superscript(SPACES.sub(" ", node.text())), False
-        elif tag in ("del", "s", "strike"):
-            yield markup.struck(SPACES.sub(" ", node.text())), False
         elif tag in ("msup", "mfrac"):
             parts = [_text(part) for part in node.iter()] or [""]
             yield "/".join(parts) if tag == "mfrac" else parts[0] + markup.superscript("".join(parts[1:])), False

@@ -6,19 +6,19 @@ import threading
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
 from . import markup
-from .document import Document, EmptyFile, check_characters
+from .document import Document, EmptyFile, Refusal, check_characters
+from .pdf_text import BREAK_HYPHEN, UNNAMED, Rectangle, name_glyphs, page_text
 
 LOCK = threading.Lock()  # PDFium is not thread-safe, even across documents
-BREAK_HYPHEN = "\ufffe"  # stands for a hyphen that ends a line
 LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
-UNMAPPED = re.compile("[\0-\x08\x0b\x0e-\x1f\ufffd\uffff]")  # glyphs whose font does not say what they are
+UNREAD = re.compile(r"\ufffd(?:\s*\ufffd)*")
 
 
 def read(data: bytes, name: str) -> Document:
@@ -28,22 +28,24 @@ def read(data: bytes, name: str) -> Document:
             attachments, is_xfa = pdf.count_attachments(), pdf.get_formtype() == raw.FORMTYPE_XFA_FULL
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
-            raise ValueError(f"{name} is locked with a password. Save a copy without one.") from error
-        raise ValueError(f"{name} is damaged, or is no PDF.") from error
+            raise Refusal(f"{name} is locked with a password. Save a copy without one.") from error
+        raise Refusal(f"{name} is damaged, or is no PDF.") from error
     if is_xfa:
-        raise ValueError(f"{name} is an XFA form, whose pages hold only a placeholder. Print it to a new PDF.")
+        raise Refusal(f"{name} is an XFA form, whose pages hold only a placeholder. Print it to a new PDF.")
     blank = [number for number, page in enumerate(pages, 1) if not page]
-    garbled = [number for number, page in enumerate(pages, 1) if len(UNMAPPED.findall(page)) > len(page) / 10]
+    garbled = [number for number, page in enumerate(pages, 1) if UNNAMED.search(page)]
     # Words are joined over the whole text, in which a form feed, that no page holds, parts the pages.
-    pages = _join_broken_words(UNMAPPED.sub(" ", "\f".join(pages)).translate(LIGATURES)).split("\f")
+    pages = _join_broken_words(name_glyphs("\f".join(pages)).translate(LIGATURES)).split("\f")
+    pages = [UNREAD.sub("\ufffd", page) for page in pages]
     text = markup.paragraphs(pages)
     if not text:
         raise EmptyFile(f"{name} holds no text. If it is a scan, put it through OCR first.")
+    if not UNREAD.sub("", text).strip():
+        raise Refusal(f"{name} has fonts that do not say which letters they draw. Put it through OCR first.")
     notes = [f"{_pages_hold(blank)} no text"] if blank else []
     notes += [f"{_pages_hold(garbled)} letters that their font does not name, and may need OCR"] if garbled else []
     notes += ["the files attached to it were not read"] if attachments else []
-    sizes = (len(page) + len("\n\n") if page.strip() else 0 for page in pages[:-1])
-    return Document(text, notes, list(accumulate(sizes, initial=0)), "page")
+    return Document(text, notes, markup.starts(pages), "page")
 
 
 def _pages(pdf: pdfium.PdfDocument, name: str) -> list[str]:
@@ -51,23 +53,38 @@ def _pages(pdf: pdfium.PdfDocument, name: str) -> list[str]:
     pages, length = [], 0
     for number in range(len(pdf)):
         with closing(pdf[number]) as page, closing(page.get_textpage()) as characters:
-            lines = [*characters.get_text_range().splitlines(), *dict.fromkeys(_filled_in(pdf, page))]
+            lines = [*page_text(characters, _struck(page)).splitlines(), *dict.fromkeys(_filled_in(pdf, page))]
         pages.append("\n".join(lines).strip())
         length += len(pages[-1])
         check_characters(length, name)
     return pages
 
 
-def _filled_in(pdf: pdfium.PdfDocument, page: pdfium.PdfPage) -> Iterator[str]:
-    """`name: value` for each form field that has a value, and the text that was typed onto the page."""
+def _annotations(page: pdfium.PdfPage) -> Iterator[tuple[int, Any]]:
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
         annotation = raw.FPDFPage_GetAnnot(page, index)
-        kind = raw.FPDFAnnot_GetSubtype(annotation)
+        yield raw.FPDFAnnot_GetSubtype(annotation), annotation
+        raw.FPDFPage_CloseAnnot(annotation)
+
+
+def _struck(page: pdfium.PdfPage) -> list[Rectangle]:
+    """Each line's part of what a reviewer has struck out."""
+    rectangles = []
+    for kind, annotation in _annotations(page):
+        for index in range(raw.FPDFAnnot_CountAttachmentPoints(annotation) if kind == raw.FPDF_ANNOT_STRIKEOUT else 0):
+            raw.FPDFAnnot_GetAttachmentPoints(annotation, index, quad := raw.FS_QUADPOINTSF())
+            xs, ys = (quad.x1, quad.x2, quad.x3, quad.x4), (quad.y1, quad.y2, quad.y3, quad.y4)
+            rectangles.append((min(xs), min(ys), max(xs), max(ys)))
+    return rectangles
+
+
+def _filled_in(pdf: pdfium.PdfDocument, page: pdfium.PdfPage) -> Iterator[str]:
+    """`name: value` for each form field that has a value, and the text that was typed onto the page."""
+    for kind, annotation in _annotations(page):
         if kind == raw.FPDF_ANNOT_FREETEXT:
             yield _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents")
         elif kind == raw.FPDF_ANNOT_WIDGET:
             yield from _field(pdf.formenv, annotation)
-        raw.FPDFPage_CloseAnnot(annotation)
 
 
 def _field(form: Any, widget: Any) -> Iterator[str]:

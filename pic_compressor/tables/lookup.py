@@ -11,7 +11,8 @@ from .mentions import Question
 from .notations import find_tables
 from .query import Query
 from .table import NOWHERE, Row, Span, Table
-from .words import has_digit
+from .vocabulary import likeness
+from .words import has_digit, stem
 
 MAX_QUESTION_WORDS = 100  # a longer message is no lookup
 SHOWN_ROWS = 20
@@ -88,6 +89,12 @@ def look_up(text: str, question: str, title: str = "") -> Lookup | None:
     return replace(best, quote=quote, reading=reading, answer=None, operation=best.operation or "other")
 
 
+def forget() -> None:
+    """Drop the texts that are kept for the next question, as when a document is deleted."""
+    for cache in (_indexes, find_tables, stem, likeness):
+        cache.cache_clear()
+
+
 @lru_cache(maxsize=8)
 def _indexes(text: str) -> list[Index]:
     return [Index(table) for table in find_tables(text)]
@@ -110,11 +117,10 @@ def _look_up(text: str, query: Query, is_prose: bool) -> Lookup | None:
         operation = "other"  # a whole column
     rows = [table.rows[number] for number in query.rows] or table.rows
     answer, rows = (operation and compute(query, operation)) or (None, rows)
-    marked = [value for value in query.values if value.whole or any(map(query.question.is_marked, value.numbers))]
-    if is_prose and not marked and answer is None:
+    if is_prose and not query.exact_values and answer is None:
         score *= AMONG_PROSE
-    has_id = any(has_digit(query.words[value.start]) and len(query.words[value.start]) > 3 for value in marked)
-    if score < CLAIMED and not (has_id and len(rows) == 1 and query.names_a_column):
+    has_id = any(has_digit(query.words[value.start]) and len(query.words[value.start]) > 3 for value in query.values)
+    if score < CLAIMED and not (has_id and len(rows) == 1 and (query.names_a_column or not is_prose)):
         return None
     if not operation and len(rows) > SHOWN_ROWS:
         is_same = len(query.asked) == 1 and len({row.cell(query.asked[0]) for row in rows}) == 1

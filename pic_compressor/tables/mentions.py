@@ -129,6 +129,8 @@ def _name_runs(question: Question, start: int, name: Key) -> Iterator[tuple[int,
             yield start + len(name), 1
     if len(name) > 1 and words[start] == "".join(name):
         yield start + 1, 1
+    if len(name) > 2 and words[start] == "".join(word[0] for word in name) and words[start] not in FILLERS:  # mpg
+        yield start + 1, 0.9
     left = [word for word in name if word not in STOP_WORDS]
     size, total = len(left), 0.0
     for end in range(start + 1, min(len(words), start + MAX_NAME_WORDS) + 1):

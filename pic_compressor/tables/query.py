@@ -28,6 +28,8 @@ class Query:
         self.missing: str | None = None
         about = {stem(word) for word in split_name(f"{title} {index.table.title}")}
         self.titled = {number for number, word in enumerate(self.words) if stem(word) in about}
+        # In airports.csv, "airport" names the table, and not the rows whose names hold that word.
+        self.values = [v for v in self.values if not (self._is_plain(v) and self.titled.issuperset(v.numbers))]
         self.mentioned = {number for mention in (*self.names, *self.values) for number in mention.numbers}
         self.labelled: list[Value] = []
         self.is_ambiguous = False
@@ -38,8 +40,10 @@ class Query:
 
     @cached_property
     def cue(self) -> str:
-        """The question word; for "how much", the second of the two."""
+        """The question word; for "how much", the second of the two, and for "which day", "when"."""
         first, second = (*self.words[self.question.asking :], "")[:2]
+        if first in ("which", "what") and second in ("day", "date"):
+            return "when"
         return "" if self.question.asking < 0 else {"how": second, "whom": "who", "whose": "who"}.get(first, first)
 
     @property
@@ -83,6 +87,8 @@ class Query:
 
     def _narrowed(self, columns: list[int]) -> list[int]:
         columns = [column for column in columns if column not in self.given] or columns
+        if self.cue == "who":
+            columns = [column for column in columns if column not in self.index.numeric | self.index.dated]
         named = [column for column in columns if "name" in self.index.names[column]]
         named = named or [column for column in columns if {"id", "no", "number"} & {*self.index.names[column]}]
         return self._cued(columns) or (named if self.cue in ("which", "what") else []) or columns
@@ -106,7 +112,8 @@ class Query:
             return []
         if len(others) == 1 and len(self.index.names) == 2:
             return others
-        is_asked = self.labelled and self.cue in ("who", "what", "which")  # "What costs 89?"
+        # "What costs 89?", and in airports.csv, "Which airport is in Oslo?"
+        is_asked = self.cue in ("who", "what", "which") and (self.labelled or self.question.asking + 1 in self.titled)
         return self.subject if is_asked and len(self.subject) == 1 and self.subject[0] in others else []
 
     @property
@@ -129,7 +136,8 @@ class Query:
         name = next((name for name in self.names if name.start > asking), None)
         if name is None or HAVING.intersection(self.words[max(asking, 0) : name.start]):
             return None
-        return name
+        is_described = self.words[name.start - 1] in ("a", "an") and self.words[name.end : name.end + 1] == ("of",)
+        return None if is_described else name
 
     def _label_values(self) -> None:
         """Tie each value to the nearest column mentioned that holds it: "a price of 45" is not a stock of 45."""
@@ -156,10 +164,14 @@ class Query:
             value.keep(set(name.columns))
             self.names.remove(name)
             self.labelled.append(value)
+        # "Weighs 4295 lbs" mentions one column twice.
+        used = {column for value in self.labelled for column in value.columns}
+        self.names = [name for name in self.names if name.likeness == 1 or not used.issuperset(name.columns)]
         for value in self.values:
             if focus in self.names and focus and value not in self.labelled:
                 # A verb does not say who does what: "Who manages Ann?" and "Whom does Ann manage?"
-                self.is_ambiguous |= focus.likeness < 0.85 and not value.whole.keys().isdisjoint(focus.columns)
+                is_verb = focus.likeness < 0.85 and not has_digit(self.words[value.start])
+                self.is_ambiguous |= is_verb and not value.whole.keys().isdisjoint(focus.columns)
                 value.keep(value.columns.difference(focus.columns) or value.columns)
 
     def _select_rows(self) -> list[int]:
@@ -180,8 +192,15 @@ class Query:
     def _is_doubtful(self, value: Value) -> bool:
         if value in self.labelled:
             return False
-        is_plain = not value.whole and not any(map(self.question.is_marked, value.numbers))
-        return is_plain or self.titled.issuperset(value.numbers)
+        return self._is_plain(value) or self.titled.issuperset(value.numbers)
+
+    def _is_plain(self, value: Value) -> bool:
+        """Whether it is only a part of some cells, and is written as any word is."""
+        return not value.whole and not any(map(self.question.is_marked, value.numbers))
+
+    @property
+    def exact_values(self) -> list[Value]:
+        return [value for value in self.values if not self._is_plain(value)]
 
     def _matching(self, is_exact: bool) -> set[int]:
         """Rows with every value. Values of one column that are listed, as in "the Desk and the Lamp", each add rows."""
@@ -207,7 +226,7 @@ class Query:
             while end < len(self.words) and question.is_marked(end) and question.before(end) in (" ", "-", "_"):
                 end += 1
             named = [v for v in self.values if start <= v.start < end and not has_digit(self.words[v.start])]
-            if named or has_digit(self.words[number]) or not self.values:
+            if named or has_digit(self.words[number]) or not self.exact_values:
                 return question.written(start, end)
         return None
 

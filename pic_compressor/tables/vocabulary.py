@@ -52,7 +52,7 @@ SYNONYMS = (
     "venue stadium ground site", "opponent against", "attendance attend crowd", "job role title position occupation",
     "manager boss supervisor reports", "status state", "email mail", "customer client buyer", "sales sold sell",
     "supplier vendor", "category type", "city town", "hired joined start started", "eol life support end",
-    "id number code",
+    "id number code", "date day", "volume traded",
 )  # fmt: skip
 # What a question word asks for, by the words in a column's name.
 CUES = {
@@ -64,7 +64,7 @@ CUES = {
     "where": _words("location city country place venue address site office region room town warehouse"),
     "why": _words("reason cause"),
     "much": PRICES | _words("total salary balance"),
-    "many": _words("quantity qty count stock units"),
+    "many": _words("quantity qty count stock units volume"),
 }
 
 

@@ -8,17 +8,18 @@ RELATIONS = f"{SCHEMAS}/officeDocument/2006/relationships"
 W = f'xmlns:w="{SCHEMAS}/wordprocessingml/2006/main" xmlns:r="{RELATIONS}"'
 
 
-def pdf(pages, field=None):
-    """Each page is a list of (x, y, text). `field` is the value of a form's field on the first."""
+def pdf(pages, field=None, font="/Subtype/Type1/BaseFont/Helvetica", annotation=None):
+    """Each page is a list of (x, y, text), or its own operators. `field` is a form field's value on the first."""
     objects = [
         "<</Type/Catalog/Pages 2 0 R" + ("/AcroForm<</Fields[4 0 R]>>" if field else "") + ">>",
         f"<</Type/Pages/Count {len(pages)}/Kids[{' '.join(f'{5 + 2 * n} 0 R' for n in range(len(pages)))}]>>",
-        "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>",
-        f"<</Type/Annot/Subtype/Widget/FT/Tx/T(vessel)/V({field})/Rect[0 0 99 20]>>",
+        f"<</Type/Font{font}>>",
+        f"<</Type/Annot{annotation or f'/Subtype/Widget/FT/Tx/T(vessel)/V({field})/Rect[0 0 99 20]'}>>",
     ]
     for n, lines in enumerate(pages):
-        annotations = "/Annots[4 0 R]" if field and n == 0 else ""
-        stream = "\n".join(f"BT /F 10 Tf {x} {y} Td ({text}) Tj ET" for x, y, text in lines)
+        annotations = "/Annots[4 0 R]" if (field or annotation) and n == 0 else ""
+        if not isinstance(stream := lines, str):
+            stream = "\n".join(f"BT /F 10 Tf {x} {y} Td ({text}) Tj ET" for x, y, text in lines)
         page = f"/MediaBox[0 0 600 800]/Resources<</Font<</F 3 0 R>>>>/Contents {6 + 2 * n} 0 R{annotations}"
         objects += [f"<</Type/Page/Parent 2 0 R{page}>>", f"<</Length {len(stream)}>>stream\n{stream}\nendstream"]
     body = "".join(f"{number} 0 obj\n{item}\nendobj\n" for number, item in enumerate(objects, 1))

@@ -6,7 +6,7 @@ from email.message import EmailMessage
 import pytest
 
 from pic_compressor.files import EmptyFile, check_size, load_document, load_stream, read_document
-from pic_compressor.formats import document, office_extras
+from pic_compressor.formats import document, office_extras, package
 from pic_compressor.model.inputs.layout import MAX_CHARACTERS
 
 from .documents import archive, book, paragraph, pdf, run, sheet, slides, word
@@ -84,8 +84,18 @@ def test_a_page_is_in_the_charset_that_it_declares_unless_it_is_utf8(load, text,
         ("<table><tr><td><h1>T</h1><p>x<td>y<tr><td>z</table>", "# T\n\nx\n\ny\n\nz"),
         ('<html><head><script src="a"/></head><body>XHTML</body></html>', "XHTML"),
         ("<font>" * 3000 + "deep", "deep"),
+        ('<span style="TEXT-DECORATION: line-through red"><b>$</b>40</span> 55', "~~$40~~ 55"),
+        ("<style>@media screen{p .a,.b{text-decoration-line:line-through}}</style><p><i class=a>1</i> 2", "~~1~~ 2"),
+        ("<style>#n{text-decoration:none}i,i:hover{text-decoration:line-through}</style><i>1</i> <i id=n>2", "~~1~~ 2"),
+        ("<style>@media print{i{text-decoration:line-through}}i::after{text-decoration:line-through}</style><i>1", "1"),
+        (
+            "<table><tr><th>A<th>B<tr class=line-through><td>c<td>4</table>",
+            "| A | B |\n| --- | --- |\n| ~~c~~ | ~~4~~ |",
+        ),
+        ("<style>.up{vertical-align:super}</style>10<span class=up>6</span>", "10^6"),
+        ("<table><tr><th colspan=2>T<tr><td>A<td>B<tr><td>c<td>4</table>", "T\n\n| A | B |\n| --- | --- |\n| c | 4 |"),
     ],
-    ids=range(13),
+    ids=range(20),
 )
 def test_pages(load, page, text):
     assert load("a.html", page).text == text
@@ -101,6 +111,53 @@ def test_pdf_keeps_columns_and_form_values_and_names_blank_pages(load, tmp_path,
     assert read_document(tmp_path / "a\x1b[2J.pdf") == text
     assert "a\\x1b[2J.pdf: pages 2 to 4, 6 hold no text." in caplog.text
     assert load_stream(io.BytesIO(data), "Standard input").text == text
+
+
+@pytest.mark.parametrize("matrix", ["1 0 0 1", "0 2 -2 0"])
+def test_pdf_marks_superscripts(load, matrix):
+    def raised(text):
+        return f"/F 7 Tf 4 Ts ({text}) Tj /F 10 Tf 0 Ts"
+
+    first = f"(It is 10) Tj {raised('-12')} ( m) Tj {raised(2)} (, on the 1) Tj {raised('st')} ( day 5) Tj"
+    data = pdf([f"BT /F 10 Tf {matrix} 300 300 Tm {first} 0 -12 Td (6 of H) Tj -2 Ts (2) Tj 0 Ts (O) Tj ET"])
+    assert load("a.pdf", data).text.split() == [
+        "It",
+        "is",
+        "10^-12",
+        "m^2,",
+        "on",
+        "the",
+        "1st",
+        "day",
+        "5",
+        "6",
+        "of",
+        "H2O",
+    ]
+
+
+def test_pdf_marks_what_a_reviewer_struck_out(load):
+    strike = "/Subtype/StrikeOut/Rect[50 698 61 710]/QuadPoints[50 710 61 710 50 698 61 698]"
+    assert load("a.pdf", pdf([[(50, 700, "40 55")]], annotation=strike)).text == "~~40~~ 55"
+
+
+def test_pdf_gives_no_letters_that_its_fonts_do_not_name(load):
+    def written(shift):
+        glyphs = "".join(f"{ord(letter) - shift:04x}" for letter in "The ferry leaves the north quay at dawn")
+        system = "/CIDSystemInfo<</Registry(Adobe)/Ordering(Identity)/Supplement 0>>"
+        font = f"/Subtype/Type0/BaseFont/A/Encoding/Identity-H/DescendantFonts[<</Subtype/CIDFontType2{system}>>]"
+        return pdf([f"BT /F 10 Tf 50 700 Td <{glyphs}> Tj ET"], font=font)
+
+    with pytest.raises(ValueError, match="fonts that do not say which letters"):
+        load("a.pdf", written(29))
+    in_ascii_order = load("a.pdf", written(0))
+    assert "ferry" in in_ascii_order.text and "page 1 holds letters that their font" in in_ascii_order.notes[0]
+
+
+def test_a_character_has_its_line_or_page(load):
+    lines, pages = load("a.txt", "a\r\n\r\nb"), load("a.pdf", pdf([[(9, 9, "a")], [], [(9, 9, "b")]]))
+    assert [(read.unit, read.place(0), read.place(3)) for read in (lines, pages)] == [("line", 1, 3), ("page", 1, 3)]
+    assert load("a.html", "<p>a<p>b").place(3) is None
 
 
 def test_word_keeps_clause_numbers(load):
@@ -217,8 +274,10 @@ def test_files_without_text_are_empty(load, name, data):
         ("a.html", b"word" * 1_250_001, "limit of 5,000,000 characters"),
         ("a.html", b"<p>" * 1_000_001, "limit of 1,000,000 HTML tags"),
         ("a.html", b"<div>" * 2000, "too deeply"),
+        ("a.html", b"<div>" * 100_000, "too deeply"),
+        ("a.html", b"<span><div></span>" * 30_000, "too deeply"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_bad_files_are_refused_by_their_cause(load, name, data, message):
     with pytest.raises(ValueError, match=message):
@@ -236,7 +295,7 @@ def test_sizes_are_limited(tmp_path, name, limit):
 
 def test_markup_is_limited_and_text_as_in_the_model(load, monkeypatch):
     assert document.MAX_CHARACTERS == MAX_CHARACTERS
-    monkeypatch.setattr(office_extras, "MAX_MARKUP_BYTES", 1_000_000)
+    monkeypatch.setattr(package, "MAX_MARKUP_BYTES", 1_000_000)
     monkeypatch.setattr(office_extras, "MAX_RTF_BYTES", 1_000_000)
     for data in (word(paragraph("word " * 200_000)), b"{\\rtf1 " + b"word " * 200_000 + b"}"):
         with pytest.raises(ValueError, match="without its pictures, is larger than the limit of 1 MB"):

@@ -89,7 +89,7 @@ def logits(model, *content):
     return model(**model.prepare_inputs([{"role": "user", "content": list(content)}])).logits[0, -1]
 
 
-@pytest.mark.parametrize("size", [(64, 40), (20, 90), (1, 1), (500, 3), (33, 32)])
+@pytest.mark.parametrize("size", [(64, 40), (20, 60), (17, 1), (500, 3), (33, 32)])
 def test_an_image_is_read_as_the_plain_model_reads_it_and_so_is_its_memory_at_ratio_1(seeing, size):
     image, vision = noise(*size), seeing.layout.vision
     parts = [{"type": "image", "image": to_rgb(image, 128)}, {"type": "text", "text": "the mill?"}]
@@ -156,6 +156,39 @@ def test_every_kind_of_file_gives_the_same_pixels():
         assert np.abs(opened(data) - clean).max() <= 1
     chalk = Image.merge("LA", [Image.new("L", grey.size, 255), grey])
     assert np.abs(opened(saved(chalk)) - clean).max() <= 1
+
+
+def test_sixteen_bits_keep_their_transparency_and_their_white():
+    levels = np.array([[0, 0x4040, 0xFFFF]], np.uint16)
+    assert opened(saved(Image.fromarray(levels), transparency=0))[0, :, 0].tolist() == [255, 64, 255]
+    white_is_zero = saved(Image.fromarray(levels), "TIFF", tiffinfo={262: 0})
+    assert opened(white_is_zero)[0, :, 0].tolist() == [255, 191, 0]
+
+
+def test_a_large_image_is_converted_in_strips_to_the_same_pixels(monkeypatch):
+    image = Image.fromarray(np.asarray(noise(301, 203).convert("L")).astype(np.uint16) * 257)
+    whole = to_rgb(image, 100)
+    monkeypatch.setattr("pic_compressor.model.inputs.pixels.STRIP_PIXELS", 2000)
+    assert whole.size == (100, 67) and to_rgb(image, 100).tobytes() == whole.tobytes()
+
+
+@pytest.mark.parametrize(
+    "tag", [struct.pack("<HHI4s", 282, 2, 3, b"72"), struct.pack("<HHI4s", 282, 5, 9, b"\xff\xff")]
+)
+def test_a_photograph_with_a_broken_exif_tag_is_still_turned(tag):
+    tags = struct.pack("<HHHII", 3, 274, 3, 1, 6) + struct.pack("<HHII", 296, 3, 1, 2) + tag
+    assert opened(saved(noise(), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags + bytes(4))).shape == (64, 40, 3)
+
+
+def test_a_tiny_image_is_one_tile_and_a_tall_one_is_read_in_parts(seeing):
+    vision, tall = seeing.layout.vision, noise(32, 190)
+    assert vision.picture(noise(16, 16)).is_patch.sum() == 16
+    picture, parts = vision.picture(tall), [tall.crop((0, top, 32, top + 66)) for top in (0, 62, 124)]
+    assert_close(picture.embeddings, torch.cat([vision.picture(part).embeddings for part in parts]))
+    regions = find_regions(seeing, picture)
+    assert (regions.tiles.shape, regions.whole.shape) == ((24, 4), (12, 4))
+    with pytest.raises(ValueError, match="too tall"):
+        vision.picture(noise(32, 900))
 
 
 def claiming(side):

@@ -98,6 +98,23 @@ def test_a_question_gets_its_cell(text, question, answer):
     assert look_up(text, question).answer == answer
 
 
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("Which boat weighs 1975 lbs?", "Tern"),
+        ("How much did the 1975 Gull weigh?", "2400"),
+        ("What mph does the Tern do?", "31"),
+        ("Which boat is in Bergen?", "Gull"),
+        ("On which day did the boat in Oslo get a weight of 1975?", "1980-05-02"),
+        ("Who launched the Tern?", None),
+    ],
+)
+def test_the_title_says_what_the_rows_are(question, answer):
+    rows = "Tern,1975,31,Oslo,1980-05-02\nGull,2400,22,Bergen,1975-01-09\nGull,2600,20,Moss,1979-03-01\n"
+    text = f"Name,Weight_in_lbs,Miles_per_Hour,Port,Launched\n{rows}Old Boat,900,9,Molde,1950-01-01"
+    assert look_up(text, question, "boats").answer == answer
+
+
 @pytest.mark.parametrize("notation", table_questions.NOTATIONS)
 def test_any_column_finds_any_other_in_every_notation(notation):
     rng = random.Random(0)

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoProcessor, PreTrainedModel
 from transformers.utils import is_vision_available
 
-from .pixels import to_rgb
+from .pixels import MAX_PARTS, count_parts, cut, to_rgb
 from .segments import Segment, Tokens
 
 NEEDS_PILLOW = "Images need the images extra: pip install 'brillm-pic[images]'."
@@ -41,12 +42,14 @@ def tower_of(decoder: PreTrainedModel) -> PreTrainedModel | None:
 class Picture(Tokens):
     """An image as the decoder's tokens: a grid of tiles, then the whole image as one more, with marks between them.
 
-    It has no characters. The vision tower runs when `embeddings` are first needed, and its `features` are kept.
+    A tall image is several such parts, one after another. It has no characters. The vision tower runs when
+    `embeddings` are first needed, and its `features` are kept.
     """
 
     image: Any
-    grid: tuple[int, int]  # rows and columns of tiles; none where the image is not split
+    grid: tuple[int, int]  # rows and columns of a part's tiles; none where it is not split
     vision: "Vision" = field(repr=False)
+    parts: int = 1
     features: list[Tensor] = field(default_factory=list, repr=False)  # each (tokens, hidden)
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -63,10 +66,11 @@ class Picture(Tokens):
     def look(self) -> Iterator[None]:
         """Run the tower on what it has not seen; on a CPU a tile at a time, between which other work may go."""
         tower, tiles, size = self.vision.tower, math.prod(self.grid) + 1, self.vision.side**2
-        if (seen := sum(map(len, self.features)) // size) == tiles:
+        if (seen := sum(map(len, self.features)) // size) == tiles * self.parts:
             return
-        inputs = self.vision.processor.image_processor(self.image, do_image_splitting=tiles > 1, return_tensors="pt")
-        steps = inputs["pixel_values"][:, seen:].split(1 if tower.device.type == "cpu" else tiles, dim=1)
+        process = partial(self.vision.processor.image_processor, do_image_splitting=tiles > 1, return_tensors="pt")
+        inputs = torch.cat([process(part)["pixel_values"] for part in cut(self.image, self.parts)], dim=1)
+        steps = inputs[:, seen:].split(1 if tower.device.type == "cpu" else tiles, dim=1)
         for pixels in tqdm(steps, desc="Looking", delay=3, leave=False, disable=None):
             with torch.no_grad():
                 self.features.append(torch.cat([*tower.get_image_features(pixels.to(tower.device)).pooler_output]))
@@ -80,6 +84,13 @@ class Picture(Tokens):
         words = table(torch.tensor(self.ids, device=table.weight.device))
         words[torch.from_numpy(self.is_patch)] = torch.cat(self.features).to(words)
         return words
+
+    def maps(self, values: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """A value for each token, laid out as the image is: over its tiles, if it is split, and over its whole."""
+        side, (rows, columns) = self.vision.side, self.grid
+        tiles = values[self.is_patch].reshape(self.parts, -1, side, side)
+        mosaic = tiles[:, :-1].reshape(self.parts * rows, columns, side, side).swapaxes(1, 2)
+        return mosaic.reshape(-1, columns * side) if rows else None, tiles[:, -1].reshape(-1, side)
 
     def segment(self, slots: int) -> Segment:
         """All of it as one segment. Blocks are runs along each tile's Z-order curve, and so patches of neighbours."""
@@ -106,10 +117,18 @@ class Vision:
         self.side = math.isqrt(self.processor.image_seq_len)
 
     def picture(self, image: Any, is_split: bool = True) -> Picture:
-        """Unless it `is_split`, the image is shrunk to a single tile."""
+        """Unless it `is_split`, the image is shrunk to a single tile. One of half a tile's size needs no more."""
         images = self.processor.image_processor
-        image = to_rgb(image, 2 * images.size["longest_edge"])
-        _, rows, columns = images.get_number_of_image_patches(image.height, image.width, {}) if is_split else (1, 0, 0)
+        longest, tile = images.size["longest_edge"], images.max_image_size["longest_edge"]
+        image = to_rgb(image, 2 * longest)
+        parts, rows, columns = 1, 0, 0
+        if is_split and 2 * max(image.size) > tile:
+            if (parts := count_parts(image.width, image.height, longest)) > MAX_PARTS:
+                raise ValueError(
+                    f"The image is too tall: it needs {parts} parts, and the limit is {MAX_PARTS}. Cut it."
+                )
+            part = cut(image, parts)[0]
+            _, rows, columns = images.get_number_of_image_patches(part.height, part.width, {})
         spelt = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-        ids = self.processor.tokenizer(spelt, add_special_tokens=False)["input_ids"]
-        return Picture("", ids, [0] * len(ids), image, (rows, columns), self)
+        ids = self.processor.tokenizer(spelt * parts, add_special_tokens=False)["input_ids"]
+        return Picture("", ids, [0] * len(ids), image, (rows, columns), self, parts)
