@@ -56,7 +56,7 @@ def parquet_rows(file: Path, name: str) -> Iterator[Row]:
 
 
 def delimited_rows(text: str, name: str, columns: Sequence[str], usual_separator: str) -> Iterator[Row]:
-    """The rows under the header that has `columns`. The separator is the one that splits that header."""
+    """The rows under the header that has `columns`, or any two. The separator is the one that splits that header."""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     lines = re.findall(r".*\n|.+", text)
     declared = re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)  # Excel's
@@ -65,7 +65,9 @@ def delimited_rows(text: str, name: str, columns: Sequence[str], usual_separator
     records = (_tab_records if separator == "\t" else _records)(lines[skipped:], separator, name, skipped)
     _, header = next(records, (0, []))
     header = [cell.strip() for cell in header]
-    if repeated := [column for column in columns if header.count(find_column(header, column) or column) > 1]:
+    if repeated := [
+        column for column in columns or header if column and header.count(find_column(header, column) or column) > 1
+    ]:
         raise ValueError(f"{name} has two columns named {repeated[0]!r}.")
     for line, cells in records:
         if any(cell.strip() for cell in cells[len(header) :]):
@@ -88,10 +90,15 @@ def _find_header(lines: list[str], separators: str, columns: Sequence[str]) -> t
         for number, line in filled:
             cells = [cell for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if cell]
             # Titles are narrower than a header. Under a row as wide as itself, a row is data, whatever it says.
-            if widest < max(len(cells), 2) and all(find_column(cells, column) for column in columns):
-                found.append((number, separator))
+            has_columns = all(find_column(cells, column) for column in columns) if columns else len(cells) > 1
+            if widest < max(len(cells), 2) and has_columns:
+                found.append((number, len(cells), separator))
             widest = max(widest, len(cells))
-    return min(found, key=lambda place: place[0], default=(filled[0][0], max(separators, key=filled[0][1].count)))
+    if not found:
+        number, line = filled[0]
+        return number, max(separators, key=line.count)
+    number, _, separator = min(found, key=lambda header: (header[0], -header[1]))  # the first, split most finely
+    return number, separator
 
 
 def _records(lines: list[str], separator: str, name: str, skipped: int) -> Iterator[tuple[int, list[str]]]:

@@ -21,7 +21,7 @@ SHIPPED = {"zh": DEFAULT_CHECKPOINT, "en": ENGLISH_CHECKPOINT}
 MAX_CONTROL_CHARACTERS = 50_000_000
 
 
-class RecipeParser(Parser, HfArgumentParser):
+class RecipeParser(HfArgumentParser, Parser):
     """Makes flags from the fields of dataclasses."""
 
 

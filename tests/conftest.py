@@ -10,7 +10,7 @@ from .loopback_hub import LoopbackHub
 # Tests' calibrations and answers stay out of the user's cache. The Hub's client reads this when it is imported.
 ASSETS = tempfile.TemporaryDirectory()
 os.environ["HF_ASSETS_CACHE"] = ASSETS.name
-BLOCK_PACKAGES = "import sys; sys.modules.update(pic_compressor=None, modeling_brillm_cs=None)\n"
+BLOCK_PACKAGES = "import sys; sys.modules.update(pic_compressor=None, modeling_brillm_cs=None, _brillm_pic=None)\n"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Which of the project's modules each one imports. Imports inside functions count too."""
+"""Which of the project's modules each one imports. Imports inside functions count, and those for types alone do not."""
 
 import ast
 from importlib.util import resolve_name
@@ -15,9 +15,14 @@ def module_name(file):
 FILES = {module_name(file): file for package in PACKAGES for file in (ROOT / package).rglob("*.py")}
 
 
+def is_for_types(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
 def imported_by(module):
     package, names = module_name(FILES[module].with_name("__init__.py")), set()
-    for node in ast.walk(ast.parse(FILES[module].read_bytes())):
+    statements = [node for node in ast.parse(FILES[module].read_bytes()).body if not is_for_types(node)]
+    for node in ast.walk(ast.Module(statements, [])):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):

@@ -7,7 +7,15 @@ import pytest
 from datasets import Dataset
 
 from _brillm_pic import sources
-from pic_compressor.data import Passage, Question, hold_out_texts, load_conversations, load_passages, load_texts
+from pic_compressor.data import (
+    Passage,
+    Question,
+    hold_out_texts,
+    load_conversations,
+    load_passages,
+    load_tables,
+    load_texts,
+)
 
 ROWS = [
     {"context": "Café one, closed", "question": "Which?", "answers": "007"},
@@ -185,3 +193,23 @@ def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 1_000_001))
     with pytest.raises(ValueError, match="limit of 1 MB"):
         load_texts(str(tmp_path / "a.txt.gz"))
+
+
+def test_a_row_may_hold_its_questions_as_pairs(tmp_path):
+    rows = [
+        {"context": "A mill.", "questions": [["What?", "mill"], ["How many?", 1]]},
+        {"context": "B", "questions": []},
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    expected = Passage("A mill.", [Question("What?", ["mill"]), Question("How many?", ["1"])])
+    assert load_passages(str(tmp_path / "a.json")) == [expected]
+
+
+def test_tables_come_from_a_column_of_rows_or_from_a_whole_file(tmp_path):
+    table = [["item", "price"], ["tea", "2.50"], ["jam", ""]]
+    (tmp_path / "a.jsonl").write_text('{"rows": [["item", "price"], ["tea", 2.50], ["jam", null]]}\n')
+    (tmp_path / "a.csv").write_text("item;price\ntea;2.50\njam\n")
+    assert load_tables(str(tmp_path / "a.jsonl")) == load_tables(str(tmp_path / "a.csv")) == [table]
+    (tmp_path / "a.jsonl").write_text('{"rows": ["tea"]}\n')
+    with pytest.raises(ValueError, match="row 1: 'rows' is not a list of lists"):
+        load_tables(str(tmp_path / "a.jsonl"))

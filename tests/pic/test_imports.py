@@ -1,51 +1,63 @@
-"""Imports point one way, and the model's folder can travel as remote code."""
+"""Imports point one way, and the model can be used as remote code beside the package."""
 
-import ast
 from graphlib import TopologicalSorter
-from importlib.util import resolve_name
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-LEVELS = [  # each may import its own level and those after it
+import pytest
+
+from ..imports import import_graph, packages_imported_by
+
+# Each may import its own level and those after it.
+LEVELS = [
     {"server"},
     {"integrations"},
-    {"engine"},
     {"tasks"},
-    {"training", "evaluation", "results"},
+    {"engine"},
+    {"training", "calibration", "evaluation", "results"},
     {"store", "similarity"},
-    {"data", "files", "formats", "tables", "walking"},
-    {"kernels"},
+    {"data", "files", "formats", "tables"},
+    {"backends", "kernels"},
     {"model"},
 ]
-OURS = ("pic_compressor", "pic_compressor_cli", "modeling_brillm_cs")
+# A checkpoint is made of all the other rooms. Only the writing of a file, in `hub.saving`, lies below them.
+ROOMS = [{"hub"}, {"writers"}, {"decoder"}, {"attention"}, {"inputs"}, {"memory"}]
+SAVING = "pic_compressor.model.hub.saving"
+KNOWN_UPWARD = {("attention", "decoder"), ("inputs", "attention"), ("memory", "decoder"), ("memory", "writers")}
+GRAPH = import_graph("pic_compressor")
 
 
-def imports(file):
-    package = ".".join(file.relative_to(ROOT).parts[:-1])
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Import):
-            yield from ((alias.name, node) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield resolve_name("." * node.level + (node.module or ""), package), node
+def upward_imports(package, levels):
+    """The pairs of parts of `package` of which the first imports the second, which lies above it."""
+    depth = {part: number for number, parts in enumerate(levels) for part in parts}
 
+    def part(module):
+        return module.removeprefix(f"{package}.").partition(".")[0]
 
-def graph():
-    files = {".".join(f.relative_to(ROOT).with_suffix("").parts): f for f in (ROOT / "pic_compressor").rglob("*.py")}
-    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
-    return {name: {own for own, _ in imports(file) if own.split(".")[0] in OURS} for name, file in files.items()}
-
-
-def level(module):
-    (number,) = (number for number, names in enumerate(LEVELS) if module.split(".")[1] in names)
-    return number
+    pairs = {(part(module), part(name)) for module, names in GRAPH.items() for name in names - {SAVING}}
+    return {(low, high) for low, high in pairs if {low, high} <= depth.keys() and depth[low] > depth[high]}
 
 
 def test_imports_point_only_down_and_make_no_circle():
-    modules = graph()
-    del modules["pic_compressor"]
-    for name, imported in modules.items():
-        assert all(own.startswith("pic_compressor.") and level(own) >= level(name) for own in imported), name
-    assert len(list(TopologicalSorter(modules).static_order())) >= len(modules) > 50
+    parts = {module.split(".")[1] for module in GRAPH if "." in module}
+    assert parts <= set().union(*LEVELS)
+    assert upward_imports("pic_compressor", LEVELS) == set()
+    assert not [module for module, names in GRAPH.items() if "pic_compressor" in names]
+    TopologicalSorter(GRAPH).prepare()
+
+
+def test_the_models_rooms_import_only_down():
+    assert upward_imports("pic_compressor.model", ROOMS) <= KNOWN_UPWARD
+
+
+@pytest.mark.parametrize(
+    "package, below",
+    [
+        ("pic_compressor_cli", {"pic_compressor", "_brillm_pic"}),
+        ("pic_compressor", {"_brillm_pic"}),
+        ("_brillm_pic", set()),
+    ],
+)
+def test_a_package_imports_only_those_below_it(package, below):
+    assert packages_imported_by(package) == below
 
 
 def test_loading_and_answering_import_no_extra(python, checkpoint):
@@ -66,9 +78,9 @@ import sys
 from transformers import AutoModelForCausalLM
 remote = AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)
 import pic_compressor
-own = AutoModelForCausalLM.from_pretrained(sys.argv[1])
-assert type(own) is pic_compressor.PicCompressorModel is not type(remote)
-for model, other in ((own, remote), (remote, own)):
+installed = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+assert type(installed) is pic_compressor.PicCompressorModel is not type(remote)
+for model, other in ((installed, remote), (remote, installed)):
     memory, native = other.compress("a mill by the river"), model.compress("a mill by the river")
     assert model.ask("Who?", memory + native, 4) == model.ask("Who?", [native, native], 4)
     pairs = (other, memory), (model, native)
@@ -80,6 +92,6 @@ store.add("mill", "the mill by the river")
 chat = pic_compressor.Chat(remote, document=store, budget=256)
 for _ in range(6):
     chat.send("the mill by the river of copper was north", max_new_tokens=4)
-print(chat.folded > 0, store.ask("mill").sources[0].document_id)
+print(chat.folded > 0, store.search("mill")[0].document_id)
 """
     assert python(script, checkpoint) == "True mill\n"

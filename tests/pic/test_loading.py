@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GPT2Config, pipeline
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel
+from pic_compressor.model.configuration_pic import CHECKPOINT_VERSION
 
 from . import tiny
 
@@ -102,7 +103,7 @@ def test_offloading_a_wrong_decoder_and_damaged_weights_are_refused(base, checkp
 
 def test_an_older_checkpoint_is_saved_as_the_present_format(base, tmp_path):
     tiny.make_model(base, format_version=2, context_slots=8).save_pretrained(tmp_path)
-    assert AutoModel.from_pretrained(tmp_path).config.format_version == 4
+    assert AutoModel.from_pretrained(tmp_path).config.format_version == CHECKPOINT_VERSION
 
 
 def test_the_pipeline_compresses_a_text_once_for_a_run_of_questions(model, monkeypatch):

@@ -123,5 +123,5 @@ def test_a_full_disk_gets_one_line_and_the_run_resumes(train, monkeypatch, full_
         patch.setattr(PicTrainer, full_at, without_room)
         status, err = train()
     assert status == 1 and "make room and resume" in err.splitlines()[-1]
-    assert [folder.name for folder in Path("run").iterdir()] == ["checkpoint-1"]
+    assert sorted(entry.name for entry in Path("run").iterdir()) == [".gitignore", "checkpoint-1"]
     assert train("--resume")[0] == 0

@@ -46,7 +46,7 @@ def load(
     options: dict[str, Any],
 ) -> PreTrainedModel:
     """The arguments are those of `PicCompressorModel.from_pretrained`."""
-    where = {
+    location = {
         "revision": options.pop("revision", None),
         "subfolder": options.pop("subfolder", ""),
         **hub_options(options),
@@ -54,39 +54,44 @@ def load(
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype")
     if config is None:
         fields = PicCompressorConfig.take_fields(options)
-        config = PicCompressorConfig.from_pretrained(path, **where, **fields)
+        config = PicCompressorConfig.from_pretrained(path, **location, **fields)
     check_options(options)
     if config.model_type != PicCompressorConfig.model_type:
         raise ValueError(
             f"{path} is a {config.model_type} model, not a PIC checkpoint. Use PicCompressorModel.from_decoder."
         )
-    if tokenizer is None and _find(path, "tokenizer.json", where):
-        tokenizer = AutoTokenizer.from_pretrained(path, config=config, **where)
+    if tokenizer is None and _find(path, "tokenizer.json", location):
+        tokenizer = AutoTokenizer.from_pretrained(path, config=config, **location)
     with _naming_damage(path):
-        weights = load_file(cached_file(path, SAFE_WEIGHTS_NAME, **where))
+        weights = load_file(cached_file(path, SAFE_WEIGHTS_NAME, **location))
     with torch.random.fork_rng(devices=[]):
         model = model_class(config, decoder, tokenizer, **options)
         match_ranks(model, weights)
     if model.answer_adapter:
         with _naming_damage(path):
-            weights |= model.answer_adapter.read_file(lambda name: cached_file(path, name, **where))
-    wanted = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    if wrong := sorted(set(wanted.items()) ^ {(name, tensor.shape) for name, tensor in weights.items()}):
-        raise ValueError(f"{path} was not trained for {model.decoder_name} with this config: {wrong[0][0]} differs.")
+            weights |= model.answer_adapter.read_file(lambda name: cached_file(path, name, **location))
+    if mismatches := _shapes(model.state_dict()) ^ _shapes(weights):
+        name, _ = min(mismatches)
+        raise ValueError(f"{path} was not trained for {model.decoder_name} with this config: {name} differs.")
     model.load_state_dict(weights)
-    if record := _find(path, RECORD_NAME, where):
+    if record := _find(path, RECORD_NAME, location):
         model.record = json.loads(Path(record).read_bytes())
     trained_for = model.record.get("decoder")
     if decoder is not None and trained_for and not same_decoder(trained_for, model.fingerprint):
         logger.warning(f"{model.decoder_name} is not the decoder that {path} was trained for: evaluate it first.")
     if not model.card_template.exists():  # as remote code, which brings only Python files along
-        model.card_template = Path(cached_file(path, TEMPLATE_NAME, **where))
+        model.card_template = Path(cached_file(path, TEMPLATE_NAME, **location))
     model.name_or_path = model.config.name_or_path = path
     # An Auto class was given an adapter, and has found the checkpoint that the adapter names.
-    if adapter := (found := options.get("adapter_kwargs") or {}).get("_adapter_model_path"):
-        adapted = PeftModel.from_pretrained(model, adapter, revision=found.get("revision"), **hub_options(options))
-        model = adapted.merge_and_unload()
+    adapter_options = options.get("adapter_kwargs") or {}
+    if adapter := adapter_options.get("_adapter_model_path"):
+        revision = adapter_options.get("revision")
+        model = PeftModel.from_pretrained(model, adapter, revision=revision, **hub_options(options)).merge_and_unload()
     return model.eval()
+
+
+def _shapes(weights: dict[str, Tensor]) -> set[tuple[str, torch.Size]]:
+    return {(name, tensor.shape) for name, tensor in weights.items()}
 
 
 @contextmanager
@@ -97,8 +102,8 @@ def _naming_damage(path: str) -> Iterator[None]:
         raise ValueError(f"The weights of {path} are damaged: {error}") from error
 
 
-def _find(path: str, name: str, where: dict[str, Any]) -> str | None:
-    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **where)
+def _find(path: str, name: str, location: dict[str, Any]) -> str | None:
+    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **location)
 
 
 def write_checkpoint(
@@ -107,8 +112,7 @@ def write_checkpoint(
     """Into an empty folder. For the repository `repo_id`, it names no local path."""
     if any(".lora_" in name for name in model.state_dict()):
         raise ValueError("This model has a PEFT adapter. Save the PeftModel, or call merge_and_unload() first.")
-    weights = {name: tensor.detach().cpu() for name, tensor in (state_dict or model.state_dict()).items()}
-    stored = {name: (t.half() if torch.equal(t.half().to(t), t) else t).contiguous() for name, t in weights.items()}
+    stored = {name: _as_stored(tensor) for name, tensor in (state_dict or model.state_dict()).items()}
     config = public_config(model.config) if repo_id else copy.deepcopy(model.config)
     if model.answer_adapter:
         prompt = [token for token in model.question_tree(["?"]).stem if token < model.rebuild_id]
@@ -126,6 +130,12 @@ def write_checkpoint(
     model.tokenizer.save_pretrained(folder)
     shutil.copyfile(model.card_template, folder / TEMPLATE_NAME)
     _write_card(model, folder, config, repo_id)
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    """In 16 bits, where that loses nothing."""
+    tensor = tensor.detach().cpu().contiguous()
+    return tensor.half() if torch.equal(tensor.half().to(tensor), tensor) else tensor
 
 
 def save_card(model: SavedModel, folder: str | os.PathLike[str]) -> None:
