@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from statistics import median_high
 
 Cells = Sequence[str]
@@ -51,6 +52,21 @@ def has_header(first: Cells, second: Cells) -> bool:
     """A first row is data if it holds a number, and is like the second in every column."""
     has_number = any(_kind(cell) == "value" and re.match(r"\W?\d", cell) for cell in first)
     return not has_number or [*map(_kind, first)] != [*map(_kind, second)]
+
+
+def join_header(rows: Sequence[Cells]) -> list[str] | None:
+    """The columns' names, if the first two rows are one header, whose upper cells each span several columns."""
+    if len(rows) < 3 or len(rows[0]) != len(rows[1]) or "value" in map(_kind, rows[1]):
+        return None
+    upper, lower, first = rows[:3]
+    columns = list(zip(upper, lower, first, strict=False))
+    is_spanned = any(name and not group for group, name, _ in columns[1:])
+    if not is_spanned or not any(name and _kind(cell) == "value" for _, name, cell in columns):
+        return None
+    groups = accumulate(upper, lambda last, cell: cell or last)
+    return [
+        f"{group} {name}".strip() if name else cell for group, cell, name in zip(groups, upper, lower, strict=False)
+    ]
 
 
 def side_by_side(grid: Sequence[Cells]) -> list[list[Cells]]:

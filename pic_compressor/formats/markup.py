@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from .grids import split_grid
+from .grids import join_header, split_grid
 
 NOT_A_POWER = re.compile(r"st|nd|rd|th|ère|er|re|ème|e|TM|\[.*\]|\W*")  # 1st, 2e, a note's [3], ®
 ROMAN = [(1000, "m"), (900, "cm"), (500, "d"), (400, "cd"), (100, "c"), (90, "xc"), (50, "l"), (40, "xl"),
@@ -71,7 +71,8 @@ def table(rows: Iterable[Sequence[str]]) -> str:
     blocks = []
     for part in split_grid(cells):
         blocks += [" ".join(filter(None, cells[number])) for number in part.titles]
-        blocks.append(grid([cells[number] for number in part.rows]))
+        lines = [cells[number] for number in part.rows]
+        blocks.append(grid([names, *lines[2:]] if (names := join_header(lines)) else lines))
     return paragraphs(blocks)
 
 

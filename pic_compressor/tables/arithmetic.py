@@ -29,6 +29,8 @@ def find_operation(query: Query) -> str | None:
             return "count" if named <= {"count", "sum"} else "other"
         if not is_one_row and not named:
             return "other"  # perhaps a sum, perhaps each row's own number
+    if query.cue == "much" and query.values and not is_one_row and not named and "and" not in spare:
+        return "other"
     if is_one_row or not named:
         return None
     return named.pop() if len(named) == 1 else "other"

@@ -17,6 +17,7 @@ Places = dict[int, set[int]]  # for each column, the rows
 SAMPLE = 50  # so many cells show what a column holds
 NUMBER = re.compile(r"\W{0,3}\d[\d,. ]*(?:\W{0,2}\D{0,8})")
 SLASHED_DATE = re.compile(r"(\d\d?)[/-](\d\d?)[/-](\d{4})")
+DECIMAL_COMMA = re.compile(r"[€$£]? ?(-?\d+(?:[.\s]\d{3})*,\d\d?)\s?[€$£]?")
 CAMEL_CASE = re.compile("[a-z]{2}[A-Z]")
 
 
@@ -36,7 +37,7 @@ class Index:
             is_money = not CUES["much"].isdisjoint(self.names[column])
             for cell, rows in rows_of.items():
                 key = split_words(cell)
-                others = _amounts(key) if is_money or cell.startswith(("$", "€", "£")) else dates.get(cell, ())
+                others = dates.get(cell) or _amounts(cell, key, is_money)
                 for spelling in {key, *others} - {()}:
                     self._add(spelling, cell, column, rows)
 
@@ -78,12 +79,16 @@ def _mostly(results: Sequence[object]) -> bool:
     return 2 * sum(map(bool, results)) > len(results)
 
 
-def _amounts(key: Key) -> list[Key]:
-    """12.5 and 12.50 are one amount, though 3.1 and 3.10 are two versions."""
-    if len(key) != 1 or not re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]{1,2})?", key[0]):
+def _amounts(cell: str, key: Key, is_money: bool) -> list[Key]:
+    """12.5, 12.50 and 12,50 are one amount, though 3.1 and 3.10 are two versions."""
+    number = key[0] if len(key) == 1 else ""
+    if "," in cell and (written := DECIMAL_COMMA.fullmatch(cell)):
+        number = re.sub(r"[.\s]", "", written[1]).replace(",", ".")
+    elif not is_money and not cell.startswith(("$", "€", "£")) and not number.endswith((".0", ".00")):
         return []
-    amount = Decimal(key[0])
-    return [(f"{amount:.2f}",), (f"{amount.normalize():f}",)]
+    if not re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]{1,2})?", number):
+        return []
+    return [(f"{Decimal(number):.2f}",), (f"{Decimal(number).normalize():f}",)]
 
 
 def _slashed_dates(cells: Iterable[str]) -> dict[str, list[Key]]:

@@ -12,7 +12,7 @@ from .notations import find_tables
 from .query import Query
 from .table import NOWHERE, Row, Span, Table
 from .vocabulary import likeness
-from .words import has_digit, stem
+from .words import has_digit, split_words, stem
 
 MAX_QUESTION_WORDS = 100  # a longer message is no lookup
 SHOWN_ROWS = 20
@@ -107,7 +107,11 @@ def _rank(lookup: Lookup) -> tuple[float, bool, bool]:
 def _look_up(text: str, query: Query, is_prose: bool) -> Lookup | None:
     table, score, operation = query.index.table, query.score, find_operation(query)
     if not query.names_a_column and not query.values and operation != "count":
-        return _absent(table, query.missing, score) if query.missing and query.asked and not is_prose else None
+        is_like_cells = not query.index.holders.keys().isdisjoint(
+            split_words(query.missing or "")
+        )  # ORD-99 among ORD-1
+        is_claimed = not is_prose and (query.asked or is_like_cells or len(query.unexplained) == 1)
+        return _absent(table, query.missing, score) if query.missing and is_claimed else None
     if query.missing and operation != "other":
         is_claimed = score >= CLAIMED or (query.names_a_column and not is_prose)
         return _absent(table, query.missing, score) if is_claimed else None

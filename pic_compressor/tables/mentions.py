@@ -10,7 +10,7 @@ from .words import MONTHS, STOP_WORDS, find_words, fold, has_digit
 
 MAX_NAME_WORDS = 12
 CELL_WORDS = 6  # a word without a digit stands for a cell of at most so many
-IN_NAMES = frozenset(["of", "the"])  # as in "the price of the unit"
+IN_NAMES = frozenset(["of", "the", "in"])  # as in "the price of the unit"
 
 
 class Question:
@@ -45,6 +45,13 @@ class Question:
         """Whether an edge before this word would cut an id such as `ORD-17` or `DB_PORT`."""
         joint = self.before(number)
         return joint in ("_", "@", ".") or (joint == "-" and has_digit("".join(self.words[number - 1 : number + 1])))
+
+    def joins_name(self, number: int) -> bool:
+        """Whether this word and the one before are parts of one id or name."""
+        if number >= len(self.words):
+            return False
+        is_name = self.before(number) in (" ", "-") and self.is_marked(number - 1) and self.is_marked(number)
+        return is_name or self.splits_id(number)
 
     def is_marked(self, number: int) -> bool:
         """Whether this word is written as a value is: with a digit, a capital in mid-sentence, or an opening quote."""

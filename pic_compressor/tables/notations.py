@@ -7,7 +7,7 @@ from statistics import mode
 
 from _brillm_pic.tables import SEPARATORS
 
-from ..formats.grids import has_header, split_grid
+from ..formats.grids import has_header, join_header, split_grid
 from .records import json_tables, pair_tables
 from .table import NOWHERE, Row, Table
 
@@ -30,7 +30,7 @@ def find_tables(text: str) -> tuple[Table, ...]:
     if tables := json_tables(text):
         return tuple(sorted(tables, key=lambda table: table.start))
     delimited = [table for separator in SEPARATORS if separator in text for table in _delimited(text, separator)]
-    delimited.sort(key=lambda table: -len(table.rows) * len(table.columns))
+    delimited.sort(key=lambda table: (table.end - table.start, len(table.columns)), reverse=True)
     taken = bytearray(len(text))
     for table in (*_markdown(text), *pair_tables(text), *delimited):
         if taken.find(1, table.start, table.end) < 0:
@@ -82,13 +82,14 @@ def _records(text: str, separator: str) -> Iterator[Row]:
         end = len(text) if end < 0 else end
         line = text[start:end]
         cells = line.split(separator)
-        if '"' in line and len(cells) > 1:
+        if '"' in line:
             cells, end = [], start - 1
             while (not cells or text.startswith(separator, end)) and (cell := field.match(text, end + 1)):
                 cells.append(cell[0] if cell[1] is None else cell[1].replace('""', '"'))
                 end = cell.end()
-        is_comment = line.startswith(("# ", "sep="))
-        yield Row(start, end, [line.strip()] if is_comment else [cell.strip() for cell in cells])
+        if line.startswith(("# ", "sep=", "```")):
+            cells = [line] if line.startswith("#") else [""]
+        yield Row(start, end, [cell.strip() for cell in cells])
         start = end + 1
 
 
@@ -119,6 +120,8 @@ def _tables(lines: list[Row], title: str = "") -> Iterator[Table]:
             continue
         first, *rows = (lines[number] for number in part.rows)
         words = " ".join([title, *(cell for number in part.titles[-3:] for cell in lines[number].cells)]).strip()
+        if names := join_header([row.cells for row in (first, *rows[:2])]):
+            first = Row(first.start, rows.pop(0).end, names)
         if not has_header(first.cells, rows[0].cells):
             yield Table([""] * len(first.cells), [first, *rows], NOWHERE, words)
         elif rows := [row for row in rows if row.cells != first.cells and not RULE.fullmatch("|".join(row.cells))]:

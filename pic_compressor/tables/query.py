@@ -5,9 +5,11 @@ from itertools import pairwise
 
 from .index import Index
 from .mentions import Mention, Name, Question, Value, find_mentions
-from .vocabulary import CUES, FILLERS, OPERATIONS, RELATIONS
+from .vocabulary import CUES, FILLERS, LINKING, OPERATIONS, RELATIONS
 from .words import STOP_WORDS, has_digit, split_name, stem
 
+GENERAL = FILLERS.union(LINKING, OPERATIONS, RELATIONS)
+OPENERS = frozenset(["the", "a", "of", "for", "in"])  # of a phrase with a noun
 HAVING = frozenset(["has", "have", "had", "with", "whose"])
 
 
@@ -55,11 +57,7 @@ class Query:
     def unexplained(self) -> list[int]:
         """The words that mean something, and of which the table says nothing."""
         known = self.mentioned | self.titled
-        return [
-            number
-            for number, word in enumerate(self.words)
-            if number not in known and word not in FILLERS and word not in OPERATIONS and word not in RELATIONS
-        ]
+        return [number for number, word in enumerate(self.words) if number not in known and word not in GENERAL]
 
     @property
     def score(self) -> float:
@@ -74,7 +72,8 @@ class Query:
             return []
         if not self.names:
             return self._implied_column()
-        first = next((name for name in self.names if name.start > self.question.asking), self.names[0])
+        names = [name for name in self.names if self.cue == "when" and self._cued(name.columns)] or self.names
+        first = next((name for name in names if name.start > self.question.asking), names[0])
         chosen = [first]
         for name in self.names[self.names.index(first) + 1 :]:
             between = self.words[chosen[-1].end : name.start]
@@ -82,8 +81,18 @@ class Query:
                 chosen.append(name)
             elif not between and name.likeness > 0.85 and first.start != self.question.asking + 1:
                 chosen[-1] = name  # "the customer's email"
+        if self._is_qualified(chosen[0].start, chosen[-1].end):
+            return []
         columns = [self._narrowed(name.columns) for name in chosen]
         return [options[0] for options in columns] if all(len(options) == 1 for options in columns) else []
+
+    def _is_qualified(self, start: int, end: int) -> bool:
+        """Whether an unknown word may make another thing of these, or of a value: "sale price", "new mexico"."""
+        unknown = {number for number in self.unexplained if not self.question.is_marked(number)}
+        plain = [value.start for value in self.values if not self.question.is_marked(value.start)]
+        if any(first - 1 in unknown and self.words[first - 2] in OPENERS for first in (start, *plain)):
+            return True
+        return end in unknown and self.words[start - 1] == "the"
 
     def _narrowed(self, columns: list[int]) -> list[int]:
         columns = [column for column in columns if column not in self.given] or columns
@@ -106,10 +115,10 @@ class Query:
 
     def _implied_column(self) -> list[int]:
         others = sorted(set(range(len(self.index.names))) - self.given)
-        if len(cued := self._cued(others)) == 1:
-            return cued
-        if self.unexplained or self.cue not in ("", "what", "whats", "which", "who", "much", "many"):
+        if self.unexplained or self.cue not in ("", "what", "whats", "which", *CUES):
             return []
+        if len(cued := self._cued(others)) == 1 or self.cue in ("when", "where", "why"):
+            return cued if len(cued) == 1 else []
         if len(others) == 1 and len(self.index.names) == 2:
             return others
         # "What costs 89?", and in airports.csv, "Which airport is in Oslo?"
@@ -221,9 +230,9 @@ class Query:
         question = self.question
         for number in filter(question.is_marked, self.unexplained):
             start, end = number, number + 1
-            while start and question.is_marked(start - 1) and question.before(start) in (" ", "-", "_"):
+            while start and question.joins_name(start):
                 start -= 1
-            while end < len(self.words) and question.is_marked(end) and question.before(end) in (" ", "-", "_"):
+            while question.joins_name(end):
                 end += 1
             named = [v for v in self.values if start <= v.start < end and not has_digit(self.words[v.start])]
             if named or has_digit(self.words[number]) or not self.exact_values:

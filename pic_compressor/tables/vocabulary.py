@@ -18,6 +18,11 @@ FILLERS = STOP_WORDS | _words(
     "rows say says see set setting settings sheet show shown shows spreadsheet still table take takes tell took under "
     "up us use used uses using value values variable want whats will"
 )
+# These tie a row to its own person, place, date or amount, as in "Who placed order 17?", and need no column.
+LINKING = _words(
+    "address based bought came charge charged date day found issued live lives located ordered owe owes paid pay "
+    "placed play played plays run runs sent sits work works"
+)
 ASKING = _words("what whats which who whom whose when where why how")
 OPERATIONS = {
     **dict.fromkeys(["sum", "total", "altogether", "combined"], "sum"),
@@ -32,7 +37,7 @@ PRICE_EXTREMES = {"cheapest": "minimum", "priciest": "maximum"}  # these name a 
 # After one of these, the row that a question names is not the row that it asks about.
 RELATIONS = _words(
     "after before above below over between than not except besides excluding without other next previous same never "
-    "t since until"
+    "t since until more less fewer larger smaller bigger higher lower older younger cheaper"
 )
 # A word, and what a column's name or a key may have in its place.
 SHORT_FORMS = (
@@ -46,7 +51,7 @@ SHORT_FORMS = (
 PRICES = _words("price cost fee charge rate amount expensive cheap cheapest priciest")
 SYNONYMS = (
     *SHORT_FORMS, " ".join(PRICES), "salary pay paid earn wage income", "stock inventory quantity qty units available",
-    "age old", "weight weigh heavy mass", "height tall", "length long duration", "size big large",
+    "age old", "weight weigh heavy mass", "height tall", "length long duration", "size big large area",
     "population inhabitants people residents live", "author wrote written writer", "winner won win wins champion",
     "birth born dob birthday", "death died", "nation country nationality", "rank position place finish pos",
     "venue stadium ground site", "opponent against", "attendance attend crowd", "job role title position occupation",

@@ -18,19 +18,18 @@ class Regions:
 
     image: Any
     tiles: np.ndarray | None  # the tiles side by side, if the image was split
-    whole: np.ndarray  # the last tile, which shows all of the image
+    whole: np.ndarray  # the tile that shows all of the image, or one for each of a tall image's parts
     tokens: int
     slots: int
 
 
 def find_regions(model: PicCompressorModel, image: Any, ratio: float | None = None) -> Regions:
     picture: Any = model.layout.tokenize(image)
-    memory, side, (rows, columns) = model.compress(picture, ratio), picture.vision.side, picture.grid
+    memory = model.compress(picture, ratio)
     places = memory.full_routes().places
     tokens = ((places + 0.5) * (memory.num_tokens / len(memory)) - 0.5).round().long()
     kept = torch.bincount(tokens.flatten(), minlength=memory.num_tokens) / places.shape[:2].numel()
-    *tiles, whole = kept.cpu().numpy()[picture.is_patch].reshape(-1, side, side)
-    mosaic = np.block([tiles[row * columns : (row + 1) * columns] for row in range(rows)]) if tiles else None
+    mosaic, whole = picture.maps(kept.cpu().numpy())
     return Regions(picture.image, mosaic, whole, memory.num_tokens, len(memory))
 
 

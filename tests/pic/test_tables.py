@@ -90,6 +90,14 @@ YEARS = "## 2030\n\nCity|Rain\n-|-\nOslo|760\nRome|800\n\n## 2031\n\nCity|Rain\n
         (LOG, "What was the action of user ann?", "log in"),
         (YEARS, "How much rain did Oslo get in 2031?", "710"),
         ("Rent,1500\nDeposit,3000\nParking,80", "How much is the rent?", "1500"),
+        ('Item;Cost\n"Lamp\nred";1.289,00\nDesk;34,50', "Which item costs 1,289?", "Lamp\nred"),
+        ("Item,Stock\nLamp,120.0\nDesk,45.0", "Which item has a stock of 45?", "Desk"),
+        (",Oslo,,Rome,\nMonth,Rain,Sun,Rain,Sun\nMay,50,200,40,290\nJune,70,250,20,310", "Rain in Rome in June?", "20"),
+        (
+            "Invoice No,Client,Issue Date\nA-1,Acme,2031-01-05\nA-2,Bo,2031-02-06",
+            "When was Bo's invoice issued?",
+            "2031-02-06",
+        ),
         ("产品,价格\n台灯,34\n书桌,215", "书桌的价格是多少？", "215"),
         ("Python,Support\n3.1,ended\n3.10,security\n3.11,full", "What support has Python 3.10?", "security"),
     ],
@@ -125,6 +133,14 @@ def test_any_column_finds_any_other_in_every_notation(notation):
         assert found.answer == answer and answer in text[found.start : found.rows[0].end], question
 
 
+@pytest.mark.parametrize(
+    "question", ["What is the sale price of the Desk?", "What is the price of the standing desk?", "Who approved 102?"]
+)
+def test_a_cell_is_not_given_for_something_that_only_sounds_like_it(question):
+    found = look_up(f"{STAFF}\n{SHOP}", question)
+    assert found.rows and found.answer is None
+
+
 def test_a_row_comes_with_its_header_and_its_columns_names():
     found = look_up(STAFF.replace("\n", "\r\n"), "Which floor is Oslo on?")
     assert (found.quote, found.reading) == ("Office;Floor\nOslo;3", "Office: Oslo\nFloor: 3")
@@ -137,6 +153,7 @@ def test_a_row_comes_with_its_header_and_its_columns_names():
         (SHOP, "What is the price of the Standing Desk?", "Standing Desk"),
         (SHOP, "Which product has a stock of 89?", "stock of 89"),
         (SHOP, "What was the price of the Desk in 2019?", "2019"),
+        (SETTINGS, "What is DB_NAME?", "DB_NAME"),
         (RELEASES, "What is the codename of 22.05?", "22.05"),
         (STAFF, "What is Ann Jones's salary?", "Ann Jones"),
         (STAFF, "What is the salary of Ann Smith in Sales?", "Ann Smith with Sales"),
