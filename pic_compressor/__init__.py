@@ -5,10 +5,9 @@ from pathlib import Path
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from . import backends  # noqa: F401  (it registers them)
 from .integrations.vllm import prompt_embeds
-from .kernels.backend import compile_stack
 from .model.configuration_pic import PicCompressorConfig
-from .model.decoder.reader import Reader
 from .model.memory.memory import Memory
 from .model.modeling_pic import PicCompressorModel
 from .model.pipeline_pic import TASK, PicQuestionAnsweringPipeline
@@ -27,7 +26,6 @@ CHECKPOINTS = {  # the kv checkpoints, by their decoders
     "smolvlm-256m": IMAGE_CHECKPOINT,
 }
 
-Reader.compiler = compile_stack
 AutoConfig.register(PicCompressorConfig.model_type, PicCompressorConfig, exist_ok=True)
 for _auto_class in (AutoModel, AutoModelForCausalLM):
     _auto_class.register(PicCompressorConfig, PicCompressorModel, exist_ok=True)

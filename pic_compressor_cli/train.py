@@ -11,9 +11,9 @@ from transformers import HfArgumentParser, TrainingArguments, set_seed
 from _brillm_pic import terminal
 from _brillm_pic.runs import last_whole_checkpoint
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
+from pic_compressor.calibration.fitting import CALIBRATED_SETTINGS, calibrate
 from pic_compressor.data import hold_out_passages, hold_out_texts, load_texts
 from pic_compressor.evaluation import evaluate_answers, evaluate_divergence, sample_passages
-from pic_compressor.model.calibration import CALIBRATED_SETTINGS, calibrate
 from pic_compressor.model.hub.card import round_weights
 from pic_compressor.model.hub.card_tables import table
 from pic_compressor.model.hub.checkpoint_folder import is_checkpoint

@@ -15,8 +15,8 @@ from transformers import TrainingArguments
 
 from _brillm_pic.runs import last_whole_checkpoint
 from pic_compressor import PicCompressorModel, training
+from pic_compressor.calibration.drawings import draw
 from pic_compressor.data import load_texts
-from pic_compressor.model.drawings import draw
 from pic_compressor.model.hub.card import round_weights
 
 BASE, REVISION = "HuggingFaceTB/SmolVLM-256M-Instruct", "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"

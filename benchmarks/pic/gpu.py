@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LogitsProcessor, PreTrainedTokenizerFast, Qwen2Config, StaticCache
 
 from pic_compressor import Memory, PicCompressorConfig, PicCompressorModel
-from pic_compressor.model.calibration import CALIBRATED_SETTINGS
+from pic_compressor.calibration.fitting import CALIBRATED_SETTINGS
 
 from . import harness
 from .meters import now

@@ -4,7 +4,9 @@ So a text's keys and values, and every stored memory, are the frozen decoder's o
 adapter is never attached to the decoder: a cache carries its factors, so threads can share one model.
 """
 
+import re
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -12,10 +14,12 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from .decoder.layers import Factors
+from .attention.cache import Factors
+from .decoder.mirror import features, find_layers, projections
 
 FOLDER = "answer_adapter"
 WEIGHTS_NAME = f"{FOLDER}/adapter_model.safetensors"
+ROUTING = re.compile(r"\.(experts|router|gate)(\.|$)")  # of a mixture of experts, which is left as it is
 SIDES = {"down": "lora_A", "up": "lora_B"}
 
 
@@ -24,19 +28,19 @@ class AnswerAdapter(nn.Module):
 
     def __init__(self, decoder: nn.Module, rank: int) -> None:
         super().__init__()
-        projections = {
-            path: module
-            for path, module in decoder.named_modules()
-            if ".layers." in path and path.endswith("_proj") and hasattr(module, "in_features")
+        layers_path = find_layers(decoder)[1]
+        adapted = {
+            path: (sizes, next(chain(module.parameters(), module.buffers())).device)
+            for path, module in projections(decoder.get_submodule(layers_path), layers_path)
+            if (sizes := features(module)) and not ROUTING.search(path)
         }
-        if not projections:
+        if not adapted:
             raise ValueError(f"{type(decoder).__name__} has no projections that an answer adapter could adapt.")
-        self.paths, self.rank = list(projections), rank
+        self.paths, self.rank = list(adapted), rank
         self.down, self.up = nn.ParameterList(), nn.ParameterList()
-        for projection in projections.values():
-            device, bound = next(projection.parameters()).device, projection.in_features**-0.5
-            self.down.append(torch.empty(rank, projection.in_features).uniform_(-bound, bound).to(device))
-            self.up.append(torch.zeros(projection.out_features, rank, device=device))
+        for (inputs, outputs), device in adapted.values():
+            self.down.append(torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5).to(device))
+            self.up.append(torch.zeros(outputs, rank, device=device))
         self.requires_grad_(False)
 
     def factors(self) -> Factors:

@@ -15,6 +15,7 @@ CHOICES = {
     "form": ("selected", "states", "corrected", "plain"),
     "blocks": ("equal", "dense", "salient"),
     "salience": ("counted", "learned"),
+    "method": ("one-pass", "exact"),
 }
 
 
@@ -33,6 +34,7 @@ class PicCompressorConfig(PreTrainedConfig):
             their block (the default with a `decoder_model`); `plain` is the paper's form.
         blocks: how a segment is cut into blocks; `salient` by default, `equal` in the plain form.
         salience: what a token is worth; `counted` from its rarity, or `learned` from where answers lie.
+        method: how `compress` scores cells: by the compressor, in `one-pass`, or by the `exact` oracle.
         ratio: tokens to a slot, where `compress` is given no other.
         segment_size: the most tokens that attend to each other.
         context_slots: how many of the slots before it a segment attends to (`selected` only); with 0 it stands alone.
@@ -62,6 +64,7 @@ class PicCompressorConfig(PreTrainedConfig):
     form: str = ""
     blocks: str = ""
     salience: str = "counted"
+    method: str = "one-pass"
     ratio: float = 4
     segment_size: int = 256
     context_slots: int = 0
@@ -100,6 +103,14 @@ class PicCompressorConfig(PreTrainedConfig):
         """Remove and return those of a call's `options` that are settings of this config."""
         return {name: options.pop(name) for name in inspect.get_annotations(cls) if name in options}
 
+    def check_method(self, method: str | None) -> str:
+        """`method`, or else this config's."""
+        if (method := method or self.method) not in CHOICES["method"]:
+            raise ValueError(f"method must be one of {', '.join(CHOICES['method'])}, not {method!r}.")
+        if method == "exact" and self.form != "selected":
+            raise ValueError("method='exact' chooses among keys and values: it needs carrier='kv' and form='selected'.")
+        return method
+
     def check(self) -> None:
         """Raise a `ValueError` that names the first setting that cannot work."""
         if self.format_version > CHECKPOINT_VERSION:
@@ -110,6 +121,7 @@ class PicCompressorConfig(PreTrainedConfig):
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        self.check_method(None)
         for name in ("ratio", "segment_size", "lora_rank", "correction_rank", "compressor_layers"):
             if getattr(self, name) is not None and not getattr(self, name) >= 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")

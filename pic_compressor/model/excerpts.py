@@ -66,10 +66,14 @@ def cut_context(context: Sequence[Content], places: Sequence[Place]) -> Focus:
 
 
 def excerpt(memory: Memory, runs: Sequence[slice]) -> Memory | None:
-    """Those runs of slots as a memory of their own."""
+    """Those runs of slots as a memory of their own. Sliding and recurrent layers read what they do of the whole."""
     if runs == [slice(0, len(memory))]:
         return memory
-    return Memory.join([_cut(memory, run) for run in runs]) if runs else None
+    if not runs:
+        return None
+    cells = Memory.join([_cut(replace(memory, recent=None, position=None), run) for run in runs])
+    tokens = cells.num_tokens if memory.position is None else memory.num_tokens  # absolute positions leave their gaps
+    return replace(cells, recent=memory.recent, position=memory.position, num_tokens=tokens)
 
 
 def _cut(memory: Memory, run: slice) -> Memory:

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .attention.packing import Packing, batches
-from .attention.rotation import Rotation
 from .decoder.insertions import Memories, Placement, for_each_row
 from .decoder.passes import Pass
 from .decoder.reader import Reader
@@ -49,32 +48,32 @@ class Finder:
     """The keys that `heads` have in some memories, end to end, each with the bin of the text that it stands for."""
 
     def __init__(self, reader: Reader, heads: Heads, memories: Sequence[Memory]) -> None:
-        depth, width = len(reader.stack.layers), reader.model.config.num_attention_heads
-        if not all(len(own) == 2 and own[0] in range(depth) and own[1] in range(width) for own in heads):
-            raise ValueError(f"focus_heads must be [layer, head] pairs below [{depth}, {width}], not {heads}.")
-        if reader.stack.sliding and any(memory.carrier == "kv" for memory in memories):
-            raise ValueError("A kv memory for sliding layers cannot be read in parts: pass focus=False.")
+        usable = {tuple(head) for head in usable_heads(reader, memories[0].carrier)}
+        if not all(tuple(head) in usable for head in heads):
+            raise ValueError(f"focus_heads must be [layer, head] pairs of the decoder's full attention, not {heads}.")
         self.reader, self.heads, self.memories = reader, heads, memories
         self.firsts = list(accumulate((memory.num_tokens for memory in memories), initial=0))
         self.size = math.ceil(self.firsts[-1] / BIN_TOKENS)
         keys: list[list[Tensor]] = [[] for _ in heads]
         bins: list[list[Tensor]] = [[] for _ in heads]
         for memory, first in zip(memories, self.firsts, strict=False):
-            for at, (own, slots) in enumerate(_keys(reader, heads, memory.to(reader.model.device))):
-                keys[at].append(own.float())
+            for at, (head_keys, slots) in enumerate(_keys(reader, heads, memory.to(reader.decoder.device))):
+                keys[at].append(head_keys.float())
                 bins[at].append((first + (2 * slots + 1) * memory.num_tokens // (2 * len(memory))) // BIN_TOKENS)
-        self.keys, self.bins = [torch.cat(own) for own in keys], [torch.cat(own) for own in bins]
+        self.keys, self.bins = list(map(torch.cat, keys)), list(map(torch.cat, bins))
 
     def queries(self, questions: Sequence[list[int]]) -> list[Tensor]:
         """Each question's, as (heads, tokens, head size)."""
         reader, lead = self.reader, self.reader.layout.ids(QUESTION_LEAD)
         rows = [reader.embed(reader.tensor(lead + question)) for question in questions]
-        return [own[:, len(lead) :] for own in _read(reader, self.heads, rows, as_queries=True)]
+        return [queries[:, len(lead) :] for queries in _read(reader, self.heads, rows, as_queries=True)]
 
     def attention(self, queries: Tensor) -> Iterator[Tensor]:
         """(tokens, bins) for each head in turn."""
-        for own, keys, bins in zip(queries, self.keys, self.bins, strict=True):
-            yield own.new_zeros(len(own), self.size).index_add_(1, bins, (own @ keys.T).softmax(dim=1))
+        for asking, keys, bins in zip(queries, self.keys, self.bins, strict=True):
+            yield asking.new_zeros(len(asking), self.size).index_add_(
+                1, bins, (asking[:, : keys.shape[1]] @ keys.T).softmax(dim=1)
+            )
 
     def scores(self, queries: Tensor) -> Tensor:
         """(bins,), for one question."""
@@ -84,6 +83,12 @@ class Finder:
             for width in WIDTHS:
                 scores += (_around(attention, width) + FLOOR).log().sum(dim=0)
         return scores
+
+
+def usable_heads(reader: Reader, carrier: str) -> list[tuple[int, int]]:
+    """Those whose keys a memory holds from all over its text. With absolute positions there is no one distance."""
+    layers = reader.architecture.attention.values() if reader.can_move else ()
+    return [(x.index, head) for x in layers if carrier != "kv" or not x.window for head in range(x.heads)]
 
 
 def is_long(heads: Heads | None, parts: Sequence[Content]) -> bool:
@@ -97,9 +102,7 @@ def score_places(
 ) -> list[Tensor]:
     """For each prompt, the score of every bin of the memories' texts."""
     questions = [_words(reader, prompt) for prompt in prompts]
-    identity = reader.name, reader.fingerprint
-    for memory in memories:
-        memory.check_decoder(*identity)
+    reader.check_memories(memories)
     reader.check([[reader.layout.sink]] * len(questions), list(map(len, questions)))
     finder = Finder(reader, heads, memories)
     return [finder.scores(queries).cpu() for queries in finder.queries(questions)]
@@ -163,7 +166,7 @@ def focus_rows(
             continue
         (scores,) = score_places(reader, heads, memories, [prompt])
         chosen = slot_runs(memories, best_places(scores))
-        kept = [(at, cut) for (at, own), runs in zip(placed, chosen, strict=True) if (cut := excerpt(own, runs))]
+        kept = [(at, cut) for (at, part), runs in zip(placed, chosen, strict=True) if (cut := excerpt(part, runs))]
         rows.append(Placement(kept) if isinstance(given, Placement) else kept[0][1])
     return rows
 
@@ -188,14 +191,13 @@ def _around(attention: Tensor, tokens: int) -> Tensor:
 def _keys(reader: Reader, heads: Heads, memory: Memory) -> Iterator[tuple[Tensor, Tensor]]:
     """For each head, its keys, (cells, head size), and the slot that holds each."""
     if memory.carrier == "embeddings":
-        keys = torch.cat(_read(reader, heads, memory.embeddings.split(ROW_SLOTS), as_queries=False), dim=1)
-        yield from ((own, torch.arange(len(memory), device=own.device)) for own in keys)
+        rows = _read(reader, heads, memory.embeddings.split(ROW_SLOTS), as_queries=False)
+        yield from ((keys, torch.arange(len(memory), device=keys.device)) for keys in torch.cat(rows, dim=1))
         return
-    owners = memory.full_routes().owners
-    kv_heads = owners.shape[1]
-    group = reader.model.config.num_attention_heads // kv_heads
-    for layer, head in heads:
-        owner = layer * kv_heads + head // group
+    owners, compressed = memory.full_routes().owners, [x.cache_index for x in reader.architecture.compressed]
+    for index, head in heads:
+        layer = reader.architecture.attention[index]
+        owner = compressed.index(layer.cache_index) * layer.kv_heads + head // layer.group
         cells = (owners == owner).nonzero(as_tuple=True)
         keys = memory.slots[:, 0][cells]
         if levels := memory.levels:
@@ -208,26 +210,23 @@ def _read(reader: Reader, heads: Heads, rows: Sequence[Tensor], as_queries: bool
     """Each row of embeddings read alone, after the sink: the heads' keys, as a memory would hold them, or their
     queries, scaled and turned by `DISTANCE`. Each row's are (heads, tokens, head size).
     """
-    reader.refresh()
-    layers = reader.stack.layers[: max(layer for layer, _ in heads) + 1]
-    found: list[list[Tensor]] = [[] for _ in heads]
-
-    def observe(index: int, hidden: Tensor, inputs: Tensor) -> None:
-        if not (own := [(at, head) for at, (layer, head) in enumerate(heads) if layer == index]):
-            return
-        layer = layers[index]
-        turn = Rotation.by(reader.tensor([DISTANCE if as_queries else 0]), layer.frequencies, layer.rotary_gain)
-        _, query, key, _ = layer.begin(hidden.to(layer.device), turn)
-        query, key = query.to(hidden.device), key.to(hidden.device)
-        group = query.shape[1] // key.shape[1]
-        for at, head in own:
-            found[at].append(query[:, head].float() * layer.scale if as_queries else key[:, head // group])
-
-    lengths = list(map(len, rows))
+    layers, sink = reader.architecture.attention, reader.layout.sink
+    size, depth = max(layer.head_size for layer in layers.values()), 1 + max(index for index, _ in heads)
+    lengths, found = list(map(len, rows)), []
     for batch in batches(lengths, BATCH_TOKENS):
-        cache = reader.open([()] * len(rows[batch]))
-        reader.start_with_sink(cache)
-        offsets = reader.tensor(list(chain.from_iterable(map(range, lengths[batch]))))
-        run = Pass(cache, Packing(lengths[batch], offsets.device), len(reader.layout.sink) + offsets)
-        reader.run(run, torch.cat(list(rows[batch])).to(reader.model.dtype), offsets[:0], observe, depth=len(layers))
-    return list(torch.stack([torch.cat(own) for own in found]).split(lengths, dim=1))
+        cache, queries = reader.prefill([[sink]] * len(rows[batch])), dict[int, Tensor]()
+        positions = len(sink) + reader.tensor(list(chain.from_iterable(map(range, lengths[batch]))))
+        packing = Packing(lengths[batch], positions.device)
+        forward = Pass(cache, packing, positions, wanted=positions[:0], depth=depth, queries=queries)
+        reader.run(forward, torch.cat(list(rows[batch])))
+        states = []
+        for index, head in heads:
+            layer = layers[index]
+            if as_queries:
+                turned = layer.rotary.by(DISTANCE - positions)(layer.scale * queries[index][:, head].float())
+            else:
+                keys = cache.layers[layer.cache_index].keys[:, head // layer.group, len(sink) :].to(positions.device)
+                turned = layer.rotary.by(-positions)(packing.pack(keys).to(layer.device))
+            states.append(turned.to(positions.device))
+        found.append(torch.stack([F.pad(x, (0, size - x.shape[1])) for x in states]))
+    return list(torch.cat(found, dim=1).split(lengths, dim=1))

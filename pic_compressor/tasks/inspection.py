@@ -44,9 +44,8 @@ def inspect(model: PicCompressorModel, text: str, ratio: float | None = None) ->
     ids = model.layout.ids(text)
     is_kv = memory.carrier == "kv"
     if is_kv:
-        values = torch.cat(
-            [layer.values.to(model.device) for layer in model.reader.prefill([[model.layout.sink, ids]]).layers]
-        )
+        cache, layers = model.reader.prefill([[model.layout.sink, ids]]), model.reader.architecture.compressed
+        values = torch.cat([cache.layers[layer.cache_index].values.to(model.device) for layer in layers])
         plain = values[:, :, len(model.layout.sink) :].movedim(2, 0).flatten(1)
     else:
         plain = model.embed(ids)

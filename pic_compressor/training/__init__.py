@@ -1,6 +1,6 @@
 """Training a compressor: examples for each objective, and the trainer."""
 
-from ..model.focus_heads import find_focus_heads
+from ..calibration.focus_heads import find_focus_heads
 from .answer_stream import AnswerSources, AnswerStream
 from .declining import fit_decline_threshold
 from .examples import (

@@ -13,7 +13,7 @@ from ..model.inputs.segments import Tokens, count_slots
 from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..model.writers.batch import unit_rms
-from ..model.writers.draft import TaughtMemory
+from ..model.writers.draft import TargetedMemory
 from .losses import token_losses
 
 Texts = Sequence[str | Tokens]
@@ -72,7 +72,7 @@ def training_losses(
         tokens = input_ids[rows], torch.stack([numbers for _, numbers in members]), labels[rows]
         states: list[Tensor] = []
         read = [memories[row] for row in rows]
-        hidden, targets = predict(model, read, *tokens, states=states if model.compressor.taught_layers else None)
+        hidden, targets = predict(model, read, *tokens, states=states if model.compressor.target_layers else None)
         if is_distilled:
             with torch.no_grad():
                 targets, _ = predict(model, [context[row] for row in rows], *tokens)
@@ -102,7 +102,7 @@ def predict(
     wanted, observe = (targets != IGNORE).nonzero()[:, 0], None
     if states is not None and trees[0].adapter is None:
         parts = [part for row, tree in zip(rows, trees, strict=True) for part in (*row[1:], tree.stem, *tree.branches)]
-        flags = (isinstance(part, TaughtMemory) for part in parts for _ in range(len(part)))
+        flags = (isinstance(part, TargetedMemory) for part in parts for _ in range(len(part)))
         if len(slots := model.reader.tensor([at for at, flag in enumerate(flags) if flag])):
             observe = lambda _, hidden, __: states.append(hidden[slots])  # noqa: E731
     return read_trees(model.reader, model.embed, rows, trees, wanted, observe), targets[wanted]
@@ -112,9 +112,9 @@ def _mismatch(model: PicCompressorModel, contexts: Sequence[Any], states: list[T
     """How far the slots' states are from their targets. It teaches at every slot, where an answer needs a few."""
     if not states:
         return 0
-    lessons = [part.lesson for context in contexts for part in context if isinstance(part, TaughtMemory)]
-    wanted, spreads = torch.cat(lessons, dim=-2)
-    made = unit_rms(torch.stack([states[at] for at in model.compressor.taught_layers]).float())
+    targets = [part.targets for context in contexts for part in context if isinstance(part, TargetedMemory)]
+    wanted, spreads = torch.cat(targets, dim=-2)
+    made = unit_rms(torch.stack([states[at] for at in model.compressor.target_layers]).float())
     return MATCH_WEIGHT * ((made - wanted) / spreads).square().mean()
 
 

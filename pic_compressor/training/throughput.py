@@ -1,5 +1,6 @@
 """How fast a run goes: in tokens of context a second, and as a share of what the device can multiply."""
 
+import math
 import time
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from ..model.decoder.branches import IGNORE
+from ..model.decoder.mirror import features, projections
 from ..model.decoder.products import project
 
 CPU_SIDE, ACCELERATOR_SIDE, TRIES = 1024, 8192, 5
@@ -47,11 +49,10 @@ class Throughput:
 
     def rates(self) -> dict[str, float]:
         """Since the last `restart`."""
-        seconds, sizes = time.perf_counter() - self.start, self.model.decoder.config
+        seconds, sizes = time.perf_counter() - self.start, self.model.reader.config
         weights = self.logits * sizes.vocab_size * sizes.hidden_size
         for reader in self.readers:
-            layer = reader.model.base_model.layers[0]
-            linears = (own for own in layer.modules() if isinstance(own, torch.nn.Linear))
-            weights += reader.layer_passes * sum(own.in_features * own.out_features for own in linears)
+            sizes_of_projections = (features(module) or (0, 0) for _, module in projections(reader.decoder.layers))
+            weights += reader.layer_passes * sum(map(math.prod, sizes_of_projections)) // reader.architecture.depth
         share = 2 * weights / seconds / self.limit
         return {"tokens_per_second": round(self.tokens / seconds, 1), "share_of_limit": round(share, 3)}

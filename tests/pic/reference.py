@@ -118,9 +118,9 @@ def state_slots(model, segment, blocks, anchors, converted):
 
 
 def mismatch(model, memories):
-    """(layers, slots): the squared distance of joined memories' states from their lessons."""
+    """(layers, slots): the squared distance of joined memories' states from their targets."""
     made = rms(layer_inputs(model, torch.cat([memory.slots for memory in memories]))[model.compressor.middle :])
-    wanted, spreads = torch.cat([memory.lesson for memory in memories], dim=-2)
+    wanted, spreads = torch.cat([memory.targets for memory in memories], dim=-2)
     return ((made - wanted) / spreads).square().mean(-1)
 
 

@@ -12,6 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import pic_compressor
+
+MODEL = Path(pic_compressor.__file__).with_name("model")
 aten = torch.ops.aten
 HOST = torch.device("cpu")
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)  # these take indices from the host
@@ -43,7 +46,7 @@ class Rules(TorchDispatchMode):
         self.waits = []
 
     def wait(self):
-        own = [frame for frame in traceback.extract_stack() if Path(frame.filename).parent.name == "model"]
+        own = [frame for frame in traceback.extract_stack() if MODEL in Path(frame.filename).parents]
         self.waits += [frame.name for frame in own if not frame.filename.endswith("transfers.py")][-1:]
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):

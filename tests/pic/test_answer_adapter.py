@@ -102,7 +102,7 @@ def test_threads_with_and_without_the_adapter_do_not_meet(adapted):
 @pytest.mark.parametrize(("family", "bits"), [("qwen2", None), ("phi3", None), ("llama", 8)])
 def test_the_kernels_run_it(family, bits):
     model = adapt(test_kernels.make(family, weight_bits=bits), rank=3)
-    assert model.reader.compiled
+    assert model.reader.backend
     memory = model.compress(TEXT)
     for questions in (QUESTIONS, QUESTIONS[:1]):
         fast, slow = test_kernels.both_ways(lambda: torch.cat(logits(model, memory, questions)))  # noqa: B023

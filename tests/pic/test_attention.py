@@ -1,5 +1,7 @@
 """Ragged attention beside its dense twin, and the matrix products beside the plain one."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,12 +10,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pic_compressor.model.attention import reference as attention
 from pic_compressor.model.attention.pages import HIDDEN, Pages
-from pic_compressor.model.attention.reference import Reading, attend
+from pic_compressor.model.attention.reference import PageQueries, attend
 from pic_compressor.model.decoder import products
 
 from . import tiny
 
 HEADS, GROUP, SIZE = 2, 3, 8
+LAYER = SimpleNamespace(scale=0.3, cap=None, sinks=None, group=GROUP)
 
 
 def dense(query, scale, readings):
@@ -42,11 +45,17 @@ def test_attention_equals_its_dense_twin_in_outputs_and_gradients(pages, seed, m
     tokens = torch.tensor([[0, 1, 2, 3, 4], [5, 6, 7, 7, 7]])  # rows of five and two, after one column of the past
     readers = (tokens[:, None] * HEADS + torch.arange(HEADS)[:, None]).clamp(max=7 * HEADS)
     causal = torch.full((5, 6), HIDDEN).triu(2).repeat_interleave(GROUP, dim=0).expand(2, 1, -1, -1)
-    own = Reading(Pages(keys, values, None, None, None), readers, causal)
+    own = PageQueries(Pages(keys, values, None, None, None), readers, causal)
     owners, bias = torch.randint(2 * HEADS, (pages,)), gates.where(torch.rand(pages, 1, 4) < 0.7, HIDDEN)
-    shared = [Reading(Pages(cell_keys, cell_values, owners, None, bias), readers.flatten(0, 1)[owners], bias)][:pages]
+    shared = [PageQueries(Pages(cell_keys, cell_values, owners, None, bias), readers.flatten(0, 1)[owners], bias)][
+        :pages
+    ]
 
-    fast, slow, probe = attend(query, 0.3, own, shared), dense(query, 0.3, [own, *shared]), torch.randn(7, 48)
+    fast, slow, probe = (
+        attend(query, LAYER, own, shared).flatten(1),
+        dense(query, 0.3, [own, *shared]),
+        torch.randn(7, 48),
+    )
     assert_close(fast, slow, atol=1e-4, rtol=1e-4)
     gradients = (
         torch.autograd.grad((x * probe).sum(), leaves[: 6 if pages else 3], retain_graph=True) for x in (fast, slow)

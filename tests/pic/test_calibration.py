@@ -5,11 +5,12 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from _brillm_pic import terminal
 from pic_compressor import MemoryStore, PicCompressorModel
-from pic_compressor.model import calibration
-from pic_compressor.model.oracle import Oracle
+from pic_compressor.calibration import fitting as calibration
+from pic_compressor.model.writers.oracle import Oracle
 from pic_compressor.training import Mix, PicCollator, distillation_examples
-from pic_compressor_cli import inputs, terminal
+from pic_compressor_cli import inputs
 from pic_compressor_cli.__main__ import main
 from pic_compressor_cli.makers import made_with
 from pic_compressor_cli.options import AskOptions
@@ -110,8 +111,9 @@ def test_a_segment_attends_to_the_slots_before_it_and_no_others(base, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(model.compressor, "read_segments", lambda batch, **own: seen.append(batch) or read(batch, **own))
         memory = model.compress(tiny.text(90))
-    assert len(seen) > 4 and seen[0].contexts == [None]
-    for (segment,), (context,) in ((batch.segments, batch.contexts) for batch in seen[1:]):
+    assert len(seen) > 4 and seen[0].preceding[0].memory is None
+    for (segment,), (preceding,) in ((batch.segments, batch.preceding) for batch in seen[1:]):
+        context = preceding.memory
         first, last = segment.first_slot - len(context), segment.first_slot
         assert min(last, 9) <= len(context) <= 14 and torch.equal(context.slots, memory.slots[..., first:last, :])
         assert_close(context.routes.places + first, memory.routes.places[..., first:last])

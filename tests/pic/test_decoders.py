@@ -1,75 +1,22 @@
-"""Each family of decoders as a tiny random model, with its real chat template as trl ships it."""
+"""What is particular to some decoders: sliding and recurrent layers, positions, quantised weights and templates."""
 
 import time
-from importlib.metadata import distribution
 
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from pic_compressor import Memory, MemoryStore, PicCompressorConfig, PicCompressorModel
-from pic_compressor.model import calibration
+from pic_compressor import Memory, PicCompressorConfig, PicCompressorModel
+from pic_compressor.model.decoder import quirks
+from pic_compressor.model.decoder.mirror import UnsupportedDecoder
 from pic_compressor.model.inputs.layout import Layout
 
-from . import tiny
+from . import families, tiny
+from .families import make, plain_logits
+from .tiny import tokenizer_with
 
 CLOSE = dict(atol=3e-4, rtol=3e-4)
-MIXED = dict(sliding_window=12, layer_types=["sliding_attention", "full_attention", "sliding_attention"])
-LONGROPE = dict(rope_type="longrope", short_factor=[1.0, 1.5], long_factor=[3.0, 9.0], partial_rotary_factor=0.5)
-FAMILIES = {  # the template, and what is particular to the architecture
-    "qwen2": ("qwen2_5", dict(use_sliding_window=True, **MIXED)),
-    "qwen3": ("qwen3", {}),
-    "llama": ("llama3_2", {}),
-    "mistral": ("mistral_7b_v0_3", dict(sliding_window=500)),
-    "gemma2": (
-        "gemma",
-        dict(attn_logit_softcapping=2.0, final_logit_softcapping=3.0, query_pre_attn_scalar=5, **MIXED),
-    ),
-    "gemma3_text": ("gemma3", dict(query_pre_attn_scalar=5, **MIXED)),
-    "phi3": ("phi3", dict(rope_parameters=LONGROPE, original_max_position_embeddings=400)),
-    "smollm3": ("smollm3", dict(no_rope_layers=[1, 0, 1], max_position_embeddings=1024)),
-}
-
-
-def tokenizer_with(template):
-    path = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja")
-    tokenizer = tiny.make_tokenizer(template=path.read_text())
-    tokenizer.bos_token = "<|im_start|>"
-    return tokenizer
-
-
-def make(family, **settings):
-    template, particular = FAMILIES[family]
-    decoder = tiny.make_decoder(family, **particular)
-    decoder.set_attn_implementation("eager")  # SDPA leaves Gemma 2's cap out
-    return PicCompressorModel(PicCompressorConfig(**settings), decoder, tokenizer_with(template))
-
-
-def plain_logits(model, *texts):
-    ids = model.layout.sink + [token for text in texts for token in model.layout.ids(text)]
-    return model.decoder(torch.tensor([ids])).logits[0, -len(model.layout.ids(texts[-1])) :]
-
-
-@pytest.mark.parametrize("segments", [{}, {"segment_size": 16, "context_slots": 200}], ids=["one", "chained"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_at_ratio_one_the_logits_are_the_texts(family, segments):
-    model, text, after = make(family, **segments), tiny.text(40), " and the river was north of the mill " * 2
-    ours = model(torch.tensor([model.layout.ids(after)]), memory=model.compress(text, ratio=1)).logits[0]
-    assert_close(ours, plain_logits(model, text, after), **CLOSE)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_text_alone_gives_the_templates_ids_and_the_decoders_tokens(family):
-    model = make(family)
-    chat = [{"role": role, "content": f" {tiny.text(9, i)} "} for i, role in enumerate(["user", "assistant", "user"])]
-    stock = model.tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
-    )
-    assert torch.equal(
-        model.generate(**model.prepare_inputs(chat), max_new_tokens=16),
-        model.decoder.generate(**stock, max_new_tokens=16),
-    )
 
 
 def test_sliding_layers_read_their_window_of_a_memory_as_they_read_the_text(tmp_path):
@@ -91,20 +38,75 @@ def test_sliding_layers_read_their_window_of_a_memory_as_they_read_the_text(tmp_
     assert model.ask_many([questions], [memory], 6) == [[model.ask(question, text, 6) for question in questions]]
 
 
-def test_a_decoder_with_sliding_layers_calibrates_and_reads_long_memories_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration, "cached_assets_path", lambda *args, **kwargs: tmp_path)
-    decoder = make("gemma2").decoder
-    model = PicCompressorModel.from_decoder(decoder, tiny.text(200), tokenizer=tokenizer_with("gemma"))
-    memory = model.compress(tiny.text(500))
-    assert model.compressor.selector.token_score.abs().max() > 0 and memory.num_tokens > 512
-    assert model.ask("Who?", memory, 4) == model.ask("Who?", memory, 4, focus=False)
+@torch.no_grad()
+def test_after_joined_memories_recurrent_layers_go_on_from_the_last():
+    """With attention's output cut off, the recurrent layers alone carry a text."""
+    model, after = make("qwen3_5_text", segment_size=16), " the river was north"
+    model.decoder.model.layers[1].self_attn.o_proj.weight.data.zero_()
+    text, ids = tiny.text(50), torch.tensor([model.layout.ids(after)])
+    first, memory = model.compress(["a mill of copper", text], ratio=8)
+    for read in (memory, first + memory, model.compress(memory, slots=2)):
+        assert_close(model(ids, memory=read).logits[0], plain_logits(model, text, after), atol=2e-3, rtol=2e-3)
+    amid = model.prepare_inputs([{"role": "user", "content": ["the", first, "and", memory, after]}])
+    alone = model.prepare_inputs([{"role": "user", "content": [memory, after]}])
+    assert_close(model(**amid).logits[0, -1], model(**alone).logits[0, -1], **CLOSE)
 
 
-def test_a_store_holds_memories_with_sliding_layers(tmp_path):
-    model, text = make("gemma2"), tiny.text(30)
-    store = MemoryStore(tmp_path, model, bits=16)
-    store.add("a", text)
-    assert_close(store.get("a").recent, model.compress(text).recent, atol=1e-2, rtol=1e-2)
+def test_a_hybrids_sizes_count_its_state_and_what_it_cannot_do_is_named():
+    model = make("qwen3_5_text")
+    memory = model.compress("a mill")
+    state = sum(tensor.nbytes for tensor in memory.state.values())
+    assert memory.nbytes > state > 10 * memory.slots.nbytes and state / 2 < memory.quantize(4).nbytes < state
+    cache = model(torch.tensor([[9, 10]]), memory=memory).cache
+    assert cache.nbytes > state
+    with pytest.raises(ValueError, match="recurrent layers"):
+        cache.crop(-1)
+    with pytest.raises(ValueError, match="do not run this qwen3_5_text"):
+        PicCompressorModel(PicCompressorConfig(), model.decoder, model.tokenizer, weight_bits=8)
+
+
+def test_with_absolute_positions_a_memory_is_read_only_where_it_was_written(tmp_path):
+    model = make("gpt2", segment_size=16)
+    model.compress(tiny.text(30)).save(tmp_path / "a.memory")
+    memory = model.load_memory(tmp_path / "a.memory")
+    for use in (
+        lambda: memory + memory,
+        lambda: model.ask("Who?", [memory, memory]),
+        lambda: model.ask("Who?", ["a", memory]),
+    ):
+        with pytest.raises(ValueError, match="absolute positions"):
+            use()
+    for use in (lambda: model.compress(tiny.text(600)), lambda: model.ask("Who?", memory, 512 - memory.num_tokens)):
+        with pytest.raises(ValueError, match="window holds 512"):
+            use()
+
+
+def test_what_the_trial_cannot_match_is_refused_by_name(monkeypatch):
+    def load(decoder):
+        return PicCompressorModel(PicCompressorConfig(), decoder, tiny.make_tokenizer())
+
+    with pytest.raises(UnsupportedDecoder, match="a mamba model: it has no attention"):
+        load(families.make_decoder("mamba"))
+    with pytest.raises(UnsupportedDecoder, match="a bloom model"):
+        load(families.make_decoder("bloom"))
+    monkeypatch.setattr(quirks.AttentionTemperature, "applies_to", staticmethod(lambda body: False))
+    with pytest.raises(UnsupportedDecoder, match=r"logits differ from its own by \d"):
+        load(families.make_decoder("llama4_text", floor_scale=2, attn_scale=2.0))
+
+
+def test_dynamic_rotary_scaling_is_read_within_the_length_that_it_leaves_alone():
+    decoder = tiny.make_decoder("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    model, text = PicCompressorModel(PicCompressorConfig(), decoder, tiny.make_tokenizer()), tiny.text(20)
+    ours = model(torch.tensor([model.layout.ids(" a mill")]), memory=model.compress(text, ratio=1)).logits[0]
+    assert_close(ours, plain_logits(model, text, " a mill"), **CLOSE)
+    assert model.window == 512
+
+
+def test_a_gguf_file_that_transformers_cannot_read_is_named(tmp_path):
+    (tmp_path / "tiny.gguf").write_bytes(b"torn")
+    for name in (tmp_path, tmp_path / "tiny.gguf"):
+        with pytest.raises(ValueError, match="GGUF"):
+            PicCompressorModel.from_decoder(name)
 
 
 def test_the_window_is_what_the_decoder_really_sees():

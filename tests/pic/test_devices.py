@@ -11,12 +11,12 @@ from torch.testing import assert_close
 from transformers import TrainingArguments
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel, training
-from pic_compressor.model.attention import pages
+from pic_compressor.model.attention import placement
 from pic_compressor.model.decoder import fingerprint
-from pic_compressor.model.oracle import Oracle
+from pic_compressor.model.writers.oracle import Oracle
 
 from . import simulated, tiny
-from .test_decoders import FAMILIES
+from .families import FAMILIES
 
 TEXTS = [tiny.text(40), tiny.text(25, 1)]
 SPREAD = {
@@ -71,7 +71,7 @@ def test_the_simulation_refuses_mixed_devices(rules):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_spread_decoder_compresses_and_answers_as_on_one_device(kind, rules, monkeypatch):
-    monkeypatch.setattr(pages, "POOL_SLOTS", 1)  # a context at a time
+    monkeypatch.setattr(placement, "POOL_SLOTS", 1)  # a context at a time
 
     @torch.no_grad()
     def use(model):
@@ -140,7 +140,7 @@ def test_the_oracle_and_focus_on_a_spread_decoder_find_what_they_do_on_one_devic
 def test_a_split_layer_and_layers_left_on_the_host_are_refused(rules):
     decoder, tokenizer = tiny.make_decoder().to("cpu:1"), tiny.make_tokenizer()
     decoder.model.layers[1].mlp.to("cpu:2")
-    with pytest.raises(ValueError, match="Layer 1 .* split between devices"):
+    with pytest.raises(ValueError, match="layer 1 is split between devices"):
         PicCompressorModel(PicCompressorConfig(), decoder, tokenizer)
     decoder.model.layers[1].to("cpu")
     with pytest.raises(ValueError, match="offloaded to the CPU"):
@@ -168,7 +168,7 @@ def test_where_compression_makes_the_host_wait(kind, rules):
     model.compressor.register_forward_pre_hook(lambda _, given: batches.append(given[0]))
     rules.waits.clear()
     model.compress(TEXTS)
-    expected = Counter(weights_state=1, counted_segments=len(TEXTS))  # before any work is queued
+    expected = Counter(_read=1, counted_segments=len(TEXTS))  # before any work is queued
     if model.config.form == "selected":  # how many cells each layer keeps is known only on the device
-        expected.update(cells=len(batches), _paged=sum(any(batch.contexts) for batch in batches))
+        expected.update(cells=len(batches), _map=sum(any(x.memory for x in batch.preceding) for batch in batches))
     assert Counter(rules.waits) == expected

@@ -208,3 +208,12 @@ def test_bad_calls_are_named(model, memories):
         model.generate(torch.zeros(1, 0, dtype=torch.long), memory=memories[0])
     with pytest.raises(TypeError, match="not str"):
         model.generate(torch.tensor([[9]]), memory="text")
+
+
+def test_a_published_max_length_equal_to_the_window_is_a_limit_and_no_request(base):
+    model, ids = tiny.make_model(base), torch.full((1, 480), 9)
+    model.generation_config.update(max_length=model.window, eos_token_id=None)
+    memory = model.compress(tiny.text(20))
+    assert model.generate(ids, memory=memory).shape[1] == model.window - len(memory) - len(model.layout.sink)
+    with pytest.raises(ValueError, match="window"):
+        model.generate(ids, memory=memory, max_length=model.window)

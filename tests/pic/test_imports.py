@@ -15,13 +15,13 @@ LEVELS = [
     {"training", "calibration", "evaluation", "results"},
     {"store", "similarity"},
     {"data", "files", "formats", "tables"},
-    {"backends", "kernels"},
+    {"backends"},
     {"model"},
 ]
 # A checkpoint is made of all the other rooms. Only the writing of a file, in `hub.saving`, lies below them.
 ROOMS = [{"hub"}, {"writers"}, {"decoder"}, {"attention"}, {"inputs"}, {"memory"}]
 SAVING = "pic_compressor.model.hub.saving"
-KNOWN_UPWARD = {("attention", "decoder"), ("inputs", "attention"), ("memory", "decoder"), ("memory", "writers")}
+KNOWN_UPWARD = {("memory", "decoder")}
 GRAPH = import_graph("pic_compressor")
 
 

@@ -62,7 +62,7 @@ def batch(lengths, seed=0):
 @torch.no_grad()
 def test_logits_and_states_are_the_decoders(family):
     model, (ids, _) = make(family), batch([601])
-    assert model.reader.compiled
+    assert model.reader.backend
     ours, stock = (own(ids, output_hidden_states=True) for own in (model, model.decoder))
     assert_close(ours.logits, stock.logits, **CLOSE)
     assert_close(ours.hidden_states, stock.hidden_states, **CLOSE)
@@ -110,7 +110,7 @@ def test_memories_and_answers_are_those_without_the_kernels(model, monkeypatch):
     monkeypatch.setenv("PIC_KERNELS", "0")
     plain = make(context_slots=48)
     plain.load_state_dict(model.state_dict())
-    assert model.reader.compiled and not plain.reader.compiled
+    assert model.reader.backend and not plain.reader.backend
     assert_close([own.slots for own in memories], [own.slots for own in plain.compress(texts, ratio=1)], **CLOSE)
     assert model.ask_many(questions, memories, 8) == plain.ask_many(questions, memories, 8)
 
@@ -138,12 +138,12 @@ def test_shapes_that_would_be_read_past_their_end_are_refused(model):
     with pytest.raises(ValueError, match="128 numbers, not 64"):
         model(inputs_embeds=torch.zeros(1, 3, 64))
     memory = model.compress("a mill by the river")
-    with pytest.raises(ValueError, match="64 numbers"):
+    with pytest.raises(ValueError, match="does not fit the decoder"):
         model(batch([2])[0], memory=replace(memory, slots=memory.slots.repeat(1, 1, 1, 1, 2)))
 
 
 def test_weights_that_sixteen_bits_would_change_stay_in_pytorch():
-    assert make(exact=False).reader.compiled is None
+    assert make(exact=False).reader.backend is None
 
 
 @pytest.mark.parametrize("lengths", [[1], [3], [150, 7]])
@@ -169,7 +169,7 @@ def test_a_processor_with_no_wide_vectors_gives_the_same(python, tmp_path):
 import sys, torch
 sys.path.insert(0, sys.argv[1])
 from tests.pic.test_kernels import batch, make, tiny
-from pic_compressor.kernels.vectors import LANES
+from pic_compressor.backends.kernels.vectors import LANES
 exact, rounded, (ids, _) = make(), make(weight_bits=8), batch([30])
 memory = exact.compress(tiny.text(90)).quantize(4)
 right = exact(ids, memory=memory).logits

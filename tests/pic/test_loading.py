@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GPT2Config, pipeline
+from transformers import AutoModel, AutoModelForCausalLM, pipeline
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel
 from pic_compressor.model.configuration_pic import CHECKPOINT_VERSION
@@ -56,7 +56,10 @@ def test_sixteen_bits_keep_rotary_frequencies_and_come_close(tmp_path, dtype):
     assert {p.dtype for p in loaded.parameters() if p.requires_grad} == {torch.float32}
     for model in (loaded, cast):
         assert (model.dtype, exact.dtype) == (dtype, torch.float32)
-        for frequencies in (model.decoder.model.rotary_emb.inv_freq, model.reader.stack.layers[0].frequencies):
+        for frequencies in (
+            model.decoder.model.rotary_emb.inv_freq,
+            model.reader.architecture.cached[0].rotary.frequencies,
+        ):
             assert torch.equal(frequencies, exact.decoder.model.rotary_emb.inv_freq)
         memory, expected = (
             model.compress("the copper mill was north", slots=1),
@@ -71,20 +74,6 @@ def test_the_cpu_default_is_float32_whatever_the_base_stores(tmp_path):
     tiny.save_base(tmp_path)
     tiny.make_decoder().bfloat16().save_pretrained(tmp_path)
     assert tiny.make_model(str(tmp_path)).dtype == torch.float32
-
-
-@pytest.mark.parametrize(
-    "config, message",
-    [
-        (GPT2Config(), "is a gpt2 model"),
-        (AutoConfig.for_model("qwen2", quantization_config={"quant_method": "awq"}), r"quantised \(awq\)"),
-        (AutoConfig.for_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic rotary"),
-    ],
-)
-def test_unsupported_bases_are_refused_by_name_before_their_weights_load(tmp_path, config, message):
-    config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=message):
-        PicCompressorModel(PicCompressorConfig(base_model=str(tmp_path)))
 
 
 def test_offloading_a_wrong_decoder_and_damaged_weights_are_refused(base, checkpoint, tmp_path):

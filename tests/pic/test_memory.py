@@ -9,8 +9,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from pic_compressor import Memory, PicCompressorModel
+from pic_compressor.model.memory.memory import MEMORY_VERSION
+from pic_compressor.model.memory.tensor_file import write_tensors
+from pic_compressor.model.memory.validation import InvalidMemory
 
-from . import tiny
+from . import families, test_kernels, tiny
 
 
 def test_a_memory_comes_back_whole(model, tmp_path):
@@ -125,3 +128,57 @@ def test_a_memory_file_holds_no_local_path(model, base, tmp_path):
     model.compress("a mill").save(tmp_path / "a.memory")
     with safe_open(tmp_path / "a.memory", "pt") as file:
         assert str(Path(base).parent) not in json.dumps(file.metadata())
+
+
+def test_a_memory_names_its_compressor_while_the_weights_are_the_checkpoints(base, checkpoint, tmp_path):
+    model = PicCompressorModel.from_pretrained(checkpoint)
+    model.compress("a mill").save(tmp_path / "a.memory")
+    memory = Memory.load(tmp_path / "a.memory")
+    assert (memory.compressor_name, memory.compressor_digest) == (Path(checkpoint).name, model.compressor_digest)
+    assert str(Path(checkpoint).parent).encode() not in (tmp_path / "a.memory").read_bytes()
+    with torch.no_grad():
+        model.compressor.selector.up.add_(0.1)
+    other = model.compress("a mill")
+    assert other.compressor_name is None and other.compressor_digest != memory.compressor_digest
+    assert (memory + memory).compressor_name and (memory + other).compressor_digest is None
+
+
+def spoil(tensors, rng):
+    """Change the shape, dtype or a number of one tensor, or drop it; or shorten all that share a size."""
+    name = rng.choice(sorted(tensors))
+    tensor, kind = tensors[name], rng.choice(["shape", "sizes", "dtype", "number", "drop"])
+    axis = rng.randrange(max(tensor.dim(), 1))
+    if kind == "drop":
+        del tensors[name]
+    elif kind == "dtype":
+        tensors[name] = tensor.to(rng.choice([torch.bool, torch.int8, torch.long, torch.half, torch.double]))
+    elif kind == "number" or not tensor.dim():
+        numbers = [torch.nan, torch.inf, -6e4, 6e4] if tensor.is_floating_point() else [-1, 0, 100]
+        tensors[name] = tensor.contiguous().clone()
+        tensors[name].view(-1)[rng.randrange(tensor.numel())] = rng.choice(numbers)
+    elif kind == "shape":
+        tensors[name] = rng.choice([tensor.narrow(axis, 0, 0), torch.cat([tensor] * 2, axis), tensor[None], tensor[0]])
+    else:
+        for other, x in tensors.items():
+            tensors[other] = x[tuple(slice(n // 2 if n == tensor.shape[axis] else n) for n in x.shape)]
+
+
+@pytest.mark.parametrize("kind", ["kernels", "gemma3_text", "lfm2", "embeddings"])
+@torch.no_grad()
+def test_a_spoilt_memory_with_a_valid_checksum_is_refused_or_gives_finite_logits(kind, base, tmp_path):
+    makers = {"kernels": test_kernels.make, "embeddings": lambda: tiny.make_model(base, carrier="embeddings")}
+    model, rng, refused = makers.get(kind, lambda: families.make(kind))(), random.Random(0), 0
+    memory, path = model.compress(tiny.text(12)), tmp_path / "a.memory"
+    facts = {"num_tokens": str(memory.num_tokens), "decoder": "a", "fingerprint": model.fingerprint}
+    for _ in range(120):
+        tensors = rng.choice([memory, memory.quantize(8), memory.quantize(4)]).tensors()
+        spoil(tensors, rng)
+        write_tensors(path, "memory", MEMORY_VERSION, (tensors, facts))
+        try:
+            loaded = model.load_memory(path)
+        except InvalidMemory:
+            refused += 1
+        else:
+            for read in (loaded, loaded + memory):
+                assert model(torch.tensor([[9]]), memory=read).logits.isfinite().all()
+    assert 60 < refused < 120

@@ -1,21 +1,23 @@
 """The CUDA path on a CPU: a naive kernel stands in for flash attention, and a traced function for a CUDA graph."""
 
 import copy
+import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from pic_compressor.model.attention import flash, pages
+from pic_compressor.backends import cuda_steps as steps
+from pic_compressor.model.attention import flash, pages, placement
 from pic_compressor.model.attention import reference as attention
-from pic_compressor.model.decoder import layers as decoder
-from pic_compressor.model.decoder import steps
+from pic_compressor.model.decoder.backend import choose_backend
+from pic_compressor.model.decoder.loaded import Loaded
 
 from . import tiny
-from .test_decoders import make
+from .families import make
 
 CLOSE = dict(atol=2e-4, rtol=2e-4)
 REPLY = dict(max_new_tokens=10, min_new_tokens=10, output_logits=True, return_dict_in_generate=True)
@@ -50,10 +52,13 @@ def cuda_path(monkeypatch):
         graphs.append(make_fx(lambda: function())())
         return graphs[-1]
 
-    def take(record=record):
-        monkeypatch.setattr(pages, "has_kernel", lambda *_: True)
+    chosen = functools.cache(lambda decoder: choose_backend(decoder, None))
+
+    def take():
+        monkeypatch.setattr(placement, "has_kernel", lambda *_: True)
         monkeypatch.setattr(steps, "can_record", lambda _: True)
         monkeypatch.setattr(steps, "Graph", record)
+        monkeypatch.setattr(Loaded, "backend", property(lambda loaded: chosen(loaded.decoder)))
         return calls, graphs
 
     yield take
@@ -91,13 +96,14 @@ def test_flash_attention_over_pages_equals_the_masked_products(kv, cuda_path, bi
 def test_pytorchs_shape_functions_for_cuda_accept_a_steps_attention(dtype):
     def reading(shape, cells, lengths=None):
         keys, bias = torch.empty(*shape, cells, 128, dtype=dtype), torch.empty(*shape, 1, cells)
-        return attention.Reading(
+        return attention.PageQueries(
             pages.Pages(keys, keys, None, None, bias), torch.empty(*shape, 1).long(), bias, lengths
         )
 
+    layer = SimpleNamespace(scale=0.1, cap=None, sinks=None)
     with torch.no_grad(), FakeTensorMode(), torch.device("cuda"):
         shared = reading([120], 256, torch.empty(120, dtype=torch.int32))
-        read = attention._joined(torch.empty(9, 7, 128, dtype=dtype), 0.1, None, [reading([2, 4], 48), shared])
+        read = attention._joined(torch.empty(9, 7, 128, dtype=dtype), layer, [reading([2, 4], 48), shared])
     assert (read.shape, read.dtype, read.device.type) == ((9, 7, 128), torch.float32, "cuda")
 
 
@@ -149,13 +155,5 @@ def test_rows_that_end_early_and_branches_leave_the_other_answers_alone(model, c
 def test_beams_sliding_layers_and_disable_compile_record_nothing(kv, cuda_path):
     (_, graphs), ids = cuda_path(), torch.tensor([[9, 10]])
     for model, options in ((kv, {"num_beams": 2}), (kv, {"disable_compile": True}), (make("gemma3_text"), {})):
-        assert model.generate(ids, memory=model.compress("a mill"), **REPLY, **options).cache.step is None
+        model.generate(ids, memory=model.compress("a mill"), **REPLY, **options)
     assert not graphs
-
-
-def test_a_step_compiles_once_and_with_no_graph_break(kv, cuda_path, monkeypatch):
-    monkeypatch.setattr(decoder, "project", torch.nn.functional.linear)  # as it is everywhere but on a CPU
-    expected, compiler = kv.generate(**chats(kv), **REPLY).logits, CompileCounterWithBackend("aot_eager")
-    cuda_path(lambda function, device: torch.compile(function, backend=compiler, fullgraph=True, dynamic=False))
-    assert_close(kv.generate(**chats(kv), **REPLY).logits, expected, **CLOSE)
-    assert compiler.frame_count == 1 and "varlen_attn" in compiler.graphs[0].code

@@ -61,7 +61,12 @@ def make_decoder(architecture="qwen2", seed=0, **settings):
     heads = dict(num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=512, initializer_range=0.2)
     special = dict(bos_token_id=1, eos_token_id=2, pad_token_id=0)
     torch.manual_seed(seed)
-    decoder = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **sizes | heads | special | settings))
+    config = AutoConfig.for_model(architecture, **sizes | heads | special | settings)
+    return vary_constants(AutoModelForCausalLM.from_config(config))
+
+
+def vary_constants(decoder):
+    """Gives values to the biases and norms, which start as zeros and ones."""
     with torch.no_grad():
         for name, parameter in decoder.named_parameters():
             if name.endswith("bias"):

@@ -1,22 +1,27 @@
 """`MemoryCache`: the ragged cells that rows share, and each row's own tokens."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from ..decoder.layers import Factors
-from ..memory.memory import Memory
+from ..inputs.layout import Part, Text
+from ..memory.memory import RecurrentState
 from .pages import HIDDEN, Pages
 from .transfers import send
 
-Text = list[int] | Tensor  # ids, or their embeddings
-Part = Text | Memory
+Factors = Mapping[str, tuple[Tensor, Tensor]]  # LoRA's down and up matrices, by the path of the decoder's projection
 MIN_ROOM = 32  # columns that are allocated ahead; and at least an eighth more, so that growing takes linear time
+
+
+class PlacedPart(NamedTuple):
+    position: int
+    part: Part
+    is_given: bool  # or else inserted
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Row:
         position: that of the next token. Each slot of a memory takes one.
         contexts: which context of each of the cache's `shared` it reads.
         skips: for each kv memory, the position at which it ends, and how many more tokens than slots it has.
+        state: what the decoder's recurrent layers hold after those tokens. Its tensors are never written to.
         is_finished: its further tokens are padding, and cost nothing.
     """
 
@@ -39,6 +45,7 @@ class Row:
     position: int = 0
     contexts: tuple[int, ...] = ()
     skips: tuple[tuple[int, int], ...] = ()
+    state: RecurrentState = field(default_factory=dict)
     is_finished: bool = False
 
     @property
@@ -46,8 +53,12 @@ class Row:
         """The position after all that has been read, and all that is still to be inserted."""
         return self.position + sum(len(part) for _, part in self.insertions[self.inserted :])
 
-    def advance(self, given: Text) -> tuple[list[tuple[int, Part, bool]], "Row"]:
-        """The parts up to the end of `given`, each with its position and whether it was given; and the row after."""
+    def continued(self, contexts: tuple[int, ...]) -> "Row":
+        """A new row, of another cache, that stands where this one does."""
+        return Row(position=self.position, contexts=contexts, skips=self.skips, state=self.state)
+
+    def advance(self, given: Text) -> tuple[list[PlacedPart], "Row"]:
+        """The parts up to the end of `given`, and the row after them."""
         parts: list[tuple[Part, bool]] = []
         start, inserted = 0, self.inserted
         for at, part in self.insertions[inserted:]:
@@ -58,7 +69,7 @@ class Row:
         placed, position = [], self.position
         for part, is_given in [*parts, (given[start:], True)]:
             if len(part):
-                placed.append((position, part, is_given))
+                placed.append(PlacedPart(position, part, is_given))
                 position += len(part)
         return placed, replace(self, inserted=inserted, tokens=self.tokens + len(given), position=position)
 
@@ -114,8 +125,8 @@ class TokenLayer(DynamicLayer):
     def reserve(self, capacity: int) -> list[Tensor]:
         """Move into new buffers of that many columns. Their room holds zeros, so it can be read under a mask."""
         before, held = self.get_seq_length(), (self.keys, self.values)
-        self._buffers = [own.new_zeros(*own.shape[:2], capacity, own.shape[3]) for own in held]
-        self.keys, self.values = (new[:, :, :before].copy_(own) for new, own in zip(self._buffers, held, strict=True))
+        self._buffers = [old.new_zeros(*old.shape[:2], capacity, old.shape[3]) for old in held]
+        self.keys, self.values = (new[:, :, :before].copy_(old) for new, old in zip(self._buffers, held, strict=True))
         return self._buffers
 
     def is_in(self, buffers: list[Tensor]) -> bool:
@@ -141,23 +152,28 @@ class MemoryCache(Cache):
         self.rows, self.shared, self.length = rows, shared, 0
         self.decoder = decoder  # the id() of the one that fills it
         self.positions = torch.empty(len(rows), 0, device=device)  # of the own columns; infinite for padding
-        self.planned = 0  # how many of the tokens to come may be read by `step`, a `FixedStep`
-        self.step: Any = None
+        self.planned = 0  # how many more steps of one token a row may follow, for which a backend can prepare
         self.adapter: Factors | None = None  # acts on every token that is read from now on
 
     @property
     def nbytes(self) -> int:
-        own = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers if layer.get_seq_length())
-        return own + sum(pages.nbytes for shared in self.shared for pages in shared.layers)
+        tokens = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers if layer.get_seq_length())
+        states = sum(tensor.nbytes for row in self.rows for tensor in row.state.values())
+        return tokens + states + sum(pages.nbytes for shared in self.shared for pages in shared.layers)
+
+    @property
+    def is_croppable(self) -> bool:
+        """A recurrent state cannot forget a token."""
+        return not any(row.state for row in self.rows)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MemoryCache":
         """Memories and their cells never change, so a copy shares them."""
         twin = copy.copy(self)
         twin.rows, twin.layers = list(self.rows), [TokenLayer() for _ in self.layers]
-        twin.planned, twin.step = 0, None
-        for own, layer in zip(twin.layers, self.layers, strict=True):
+        twin.planned = 0
+        for copied, layer in zip(twin.layers, self.layers, strict=True):
             if layer.keys is not None:
-                own.hold(layer.keys.clone(), layer.values.clone())
+                copied.hold(layer.keys.clone(), layer.values.clone())
         return twin
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
@@ -175,16 +191,16 @@ class MemoryCache(Cache):
 
     def fork(self, sources: Sequence[int]) -> "MemoryCache":
         """A cache whose row r goes on from row `sources[r]` of this one. Nothing is copied."""
-        rows, heads = self.layers[0].keys.shape[:2]
-        owners = torch.arange(rows * heads, device=self.positions.device).view(rows, heads)
-        bias = torch.where(self.positions.isinf(), HIDDEN, 0.0)[:, None, None]
+        positions = self.positions[:, None, None]
+        bias = torch.where(positions.isinf(), HIDDEN, 0.0)
         frozen = []
         for layer in self.layers:
-            own, at, own_bias = (x.to(layer.keys.device) for x in (owners, self.positions[:, None, None], bias))
-            frozen.append(Pages(layer.keys, layer.values, own, at, own_bias))
+            (rows, heads), device = layer.keys.shape[:2], layer.keys.device
+            owners = torch.arange(rows * heads, device=device).view(rows, heads)
+            frozen.append(Pages(layer.keys, layer.values, owners, positions.to(device), bias.to(device)))
         shared = Shared(frozen, [row.position for row in self.rows], self.in_tokens(self.positions)[:, None, None])
         parents = [(source, self.rows[source]) for source in sources]
-        forks = [Row(position=row.position, contexts=(*row.contexts, at), skips=row.skips) for at, row in parents]
+        forks = [row.continued((*row.contexts, source)) for source, row in parents]
         forked = MemoryCache(len(self.layers), forks, [*self.shared, shared], self.positions.device, self.decoder)
         forked.adapter = self.adapter
         return forked
@@ -201,8 +217,8 @@ class MemoryCache(Cache):
         self.positions = self.positions[indices]
         for layer in self.layers:
             if layer.keys is not None:
-                own = indices.to(layer.keys.device)
-                layer.hold(layer.keys[own], layer.values[own])
+                rows = indices.to(layer.keys.device)
+                layer.hold(layer.keys[rows], layer.values[rows])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -214,6 +230,8 @@ class MemoryCache(Cache):
         """`crop(-n)` forgets the last n tokens of each row, as drafts that were refused."""
         if not (count := -int(tokens_to_remove)):
             return
+        if not self.is_croppable:
+            raise ValueError("This decoder has recurrent layers, which cannot forget tokens, as drafts need them to.")
         spare = min(row.tokens - (row.insertions[row.inserted - 1][0] if row.inserted else 0) for row in self.rows)
         if not 0 < count <= spare:
             raise ValueError(f"crop takes -n, to drop n of the {spare:,} tokens after the memory, not {-count}.")

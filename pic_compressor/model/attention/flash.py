@@ -24,7 +24,7 @@ def read_pages(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, s
     (pages, width, size), cells = queries.shape, keys.shape[1]
     if pages > MOST_SEQUENCES:
         parts = zip(*(x.split(MOST_SEQUENCES) for x in (queries, keys, values, lengths)), strict=True)
-        reads, totals = zip(*(read_pages(q, k, v, own, scale) for q, k, v, own in parts), strict=True)
+        reads, totals = zip(*(read_pages(q, k, v, filled, scale) for q, k, v, filled in parts), strict=True)
         return torch.cat(reads), torch.cat(totals)
     starts = torch.arange(pages + 1, dtype=torch.int32, device=keys.device)
     query, key, value = (x.to(keys.dtype).contiguous().view(-1, 1, size) for x in (queries, keys, values))

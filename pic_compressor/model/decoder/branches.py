@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..attention.cache import MemoryCache, Part
+from ..attention.cache import Factors, MemoryCache
 from ..attention.packing import Packing, batches
+from ..inputs.layout import Part
 from ..memory.memory import Memory
-from .layers import Factors
+from .lines import is_kv
 from .passes import Observer, Pass
-from .reader import Reader, is_kv
+from .reader import Reader
 
 # In a batch's `branch_ids`. Branches count from 1.
 STEM = 0
@@ -82,16 +83,16 @@ def read_trees(
 ) -> Tensor:
     """The last states of the branches' tokens, end to end, at the indices `wanted`.
 
-    With gradients a tree is one row under a mask. Without kv memories and an adapter, its context is part of that row,
-    and `observe` sees all of it but the sink.
+    With gradients a tree is one row under a mask, unless recurrent layers would see through that. Without kv memories
+    and an adapter, its context is part of that row, and `observe` sees all of it but the sink.
     """
     reader.check(contexts, [tree.height for tree in trees])
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or reader.architecture.recurrent:
         return reader.read(*open_trees(reader, embed, contexts, trees))[wanted]
     adapter, parts = _adapter_of(trees), [part for context in contexts for part in context]
     first_in_row = None if adapter or any(map(is_kv, parts)) else 1
     with torch.set_grad_enabled(any(isinstance(part, Memory) for part in parts)):
-        cache = reader.prefill([context[:first_in_row] for context in contexts], refresh=False)
+        cache = reader.prefill([context[:first_in_row] for context in contexts])
     cache.adapter = adapter
     pieces: list[Tensor] = []
     positions: list[int] = []
@@ -105,10 +106,10 @@ def read_trees(
         positions += [*range(row.position, end), *(end + at for branch in tree.branches for at in range(len(branch)))]
         numbers += [STEM] * (end - row.position) + [n for n, branch in enumerate(tree.branches, 1) for _ in branch]
     branches = reader.tensor(numbers)
-    run = Pass(cache, Packing(lengths, branches.device), reader.tensor(positions), branches=branches)
     wanted = reader.tensor([at for at, number in enumerate(numbers) if number != STEM])[wanted]
-    hidden = torch.cat([piece.to(reader.model.dtype) for piece in pieces])
-    return reader.stack.norm(reader.run(run, hidden, wanted, observe))
+    packing = Packing(lengths, branches.device)
+    forward = Pass(cache, packing, reader.tensor(positions), wanted=wanted, observe=observe, branches=branches)
+    return reader.run(forward, torch.cat([piece.to(reader.decoder.dtype) for piece in pieces]))
 
 
 def unpack_trees(input_ids: Tensor, branch_ids: Tensor, labels: Tensor) -> tuple[list[Tree], Tensor]:

@@ -2,15 +2,17 @@
 
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from ..attention.cache import MemoryCache
-from .insertions import Memories, cache_for, pad_left, unpad
-from .steps import plan_steps
+from .insertions import Memories, cache_for, count_positions, pad_left, unpad
+
+if TYPE_CHECKING:
+    from ..causal_lm import PicCausalLM
 
 DEFAULT_NEW_TOKENS = 20  # that of transformers
 # What would make a decoder's own generation config choose another token than the likeliest, and the values that do not.
@@ -35,7 +37,12 @@ DECODER_OPTIONS = ("position_ids", "output_attentions", "cache_implementation", 
 
 
 def prepare_call(
-    model: Any, input_ids: Tensor | None, mask: Tensor | None, memory: Memories, cache: Any, options: dict[str, Any]
+    model: "PicCausalLM",
+    input_ids: Tensor | None,
+    mask: Tensor | None,
+    memory: Memories,
+    cache: Any,
+    options: dict[str, Any],
 ) -> dict[str, Any]:
     """The stock `generate`'s keyword arguments, with a cache that holds the memory."""
     chosen = partial(setting, model.generation_config, options)
@@ -48,7 +55,13 @@ def prepare_call(
     read = 0 if cache is None else cache.get_seq_length()
     unread = unpad(inputs[:, read:], mask[:, read:].bool().tolist())
     new_tokens = count_new_tokens(model.generation_config, options, inputs.shape[1])
-    cache = cache_for(model.reader, memory, cache, unread, new_tokens)
+    # A decoder's own config often gives its window as the length. That is a limit, and no request.
+    lengths = ("max_new_tokens", "max_length")
+    is_requested = any(setting(options.get("generation_config"), options, name) is not None for name in lengths)
+    is_limit = not is_requested and any(chosen(name) is not None for name in lengths)
+    cache = cache_for(model.reader, memory, cache, unread, 1 if is_limit else new_tokens)
+    if new_tokens > (room := model.window - count_positions(model.reader, cache, unread)):
+        new_tokens, options = room, {**options, "max_new_tokens": room}
     for row, count in zip(cache.rows, map(len, unread), strict=True):
         if row.tokens + count <= max([row.tokens, *(at for at, _ in row.insertions)]):
             if read:
@@ -59,14 +72,16 @@ def prepare_call(
             model.reader.read(cache, [[] for _ in cache.rows], keep=0)  # what comes before the prompt, once
         cache.batch_repeat_interleave(copies)
     is_steady = (chosen("num_beams") or 1) == 1 and not chosen("disable_compile")  # beams move the cache at each step
-    plan_steps(cache, model.reader.stack, new_tokens if is_steady else 0)
+    cache.planned = new_tokens if is_steady else 0
     needed = {"use_cache": True, "cache_implementation": None}
     changes = {name: value for name, value in needed.items() if chosen(name) not in (None, value)}
     tokenizer = {"tokenizer": model.tokenizer} if chosen("stop_strings") else {}
     return {**tokenizer, **options, **changes, "attention_mask": mask.long(), "cache": cache}
 
 
-def continue_rows(model: Any, cache: MemoryCache, prompts: list[Tensor], options: dict[str, Any]) -> list[list[int]]:
+def continue_rows(
+    model: "PicCausalLM", cache: MemoryCache, prompts: list[Tensor], options: dict[str, Any]
+) -> list[list[int]]:
     """The tokens that follow each row's embeddings, up to a stop token; greedily, unless `options` say otherwise."""
     if asked := options.get("generation_config"):  # generate() would warn of a config beside other settings
         limit = token_limit(options["max_new_tokens"], options)
@@ -82,12 +97,12 @@ def continue_rows(model: Any, cache: MemoryCache, prompts: list[Tensor], options
         criteria.append(SpareFinished(cache, stops))
     embeddings, mask = pad_left(prompts)
     ending = {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
-    own = {**options, **ending, "stopping_criteria": criteria, "return_dict_in_generate": False}
-    rows = model.generate(inputs_embeds=embeddings, attention_mask=mask, cache=cache, **own).tolist()
+    options = {**options, **ending, "stopping_criteria": criteria, "return_dict_in_generate": False}
+    rows = model.generate(inputs_embeds=embeddings, attention_mask=mask, cache=cache, **options).tolist()
     return [list(takewhile(lambda token: token not in stops, row)) for row in rows]
 
 
-def stop_tokens(model: Any, options: dict[str, Any]) -> set[int]:
+def stop_tokens(model: "PicCausalLM", options: dict[str, Any]) -> set[int]:
     given = setting(model.generation_config, options, "eos_token_id")
     return model.stop_ids | set(torch.tensor([] if given is None else given).flatten().tolist())
 
@@ -102,9 +117,9 @@ def count_beams(options: dict[str, Any]) -> int:
     return options.get("num_beams") or getattr(options.get("generation_config"), "num_beams", None) or 1
 
 
-def setting(config: GenerationConfig, options: dict[str, Any], name: str) -> Any:
+def setting(config: GenerationConfig | None, options: dict[str, Any], name: str) -> Any:
     """A generation setting: from the call, from its generation config, or from `config`, in that order."""
-    values = [options.get(name), *(getattr(own, name, None) for own in (options.get("generation_config"), config))]
+    values = [options.get(name), *(getattr(x, name, None) for x in (options.get("generation_config"), config))]
     return next((value for value in values if value is not None), None)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature
 
-from ..attention.cache import MemoryCache, Part, Text
-from ..inputs.layout import Layout
+from ..attention.cache import MemoryCache
+from ..inputs.layout import Layout, Part, Text
 from ..memory.memory import Memory
 from ..portable import Portable
 from .reader import Insertions, Reader
@@ -51,8 +51,9 @@ def cache_for(reader: Reader, memory: Memories, cache: Any, rows: list[Text], ne
     """`cache`, or a new one that holds `memory`, once it is known to have room for the rows' unread tokens."""
     insertions = _to_insertions(memory, rows, reader.layout)
     if cache is None:
-        reader.check([[part for _, part in own] for own in insertions], [len(row) + new_tokens for row in rows])
-        return reader.open(insertions)
+        with reader.refreshed():
+            reader.check([[part for _, part in row] for row in insertions], [len(row) + new_tokens for row in rows])
+            return reader.open(insertions)
     if not isinstance(cache, MemoryCache):
         raise TypeError(f"cache takes what this model has returned, not a {type(cache).__name__}.")
     if cache.decoder not in (None, id(reader.model)):
@@ -61,9 +62,15 @@ def cache_for(reader: Reader, memory: Memories, cache: Any, rows: list[Text], ne
         raise ValueError(f"The cache has {len(cache.rows)} rows, and the input {len(rows)}.")
     if memory is not None and list(map(_memories, insertions)) != [_memories(row.insertions) for row in cache.rows]:
         raise ValueError("A cache keeps the memory that it began with, and cannot be given another.")
-    longest = max(held.end + len(row) for held, row in zip(cache.rows, rows, strict=True))
-    check_sizes(reader.window, [], longest + new_tokens)
+    reader.refresh()
+    check_sizes(reader.window, [], count_positions(reader, cache, rows) + new_tokens)
     return cache
+
+
+def count_positions(reader: Reader, cache: MemoryCache, rows: list[Text]) -> int:
+    """The most of the window that a row takes, once it has read these tokens."""
+    skipped = [0 if reader.can_move else sum(count for _, count in held.skips) for held in cache.rows]
+    return max(held.end + skip + len(row) for held, skip, row in zip(cache.rows, skipped, rows, strict=True))
 
 
 def _memories(insertions: Insertions) -> list[Memory]:

@@ -1,11 +1,15 @@
 """Loads the frozen models that a checkpoint names."""
 
 import os
-import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -18,9 +22,10 @@ from transformers.utils import cached_file, extract_commit_hash
 from ..configuration_pic import PicCompressorConfig
 from ..inputs.layout import Layout
 from ..inputs.vision import Vision, language_model, tower_of
-from .layers import VISION_ARCHITECTURES, check_architecture, check_placement
+from .mirror import UnsupportedDecoder
 from .reader import Reader
 
+VISION_ARCHITECTURES = ("idefics3",)  # the first SmolVLMs. Other multimodal models are loaded for their text
 # What a checkpoint's `from_pretrained` passes on. Its `revision` and `subfolder` are its own.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 MODEL_OPTIONS = ("dtype", "device_map", "max_memory", "attn_implementation", "quantization_config")
@@ -34,8 +39,6 @@ INERT_OPTIONS = (
     "use_safetensors",
     "weights_only",
 )
-
-_guarded: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -56,14 +59,14 @@ def open_readers(
     return _open_reader(config, "base", None, None, beside), target
 
 
-def place_weights(model: Any) -> None:
-    """Put a PIC model's adapters beside their layers, and its other weights beside the decoder's embeddings."""
-    writer = model.compressor.to(model.device)
-    for adapters, layer in zip(writer.model.layers, writer.reader.stack.layers, strict=False):
-        adapters.to(layer.device)
-    devices = {name: parameter.device for name, parameter in model.decoder.named_parameters()}
-    if len(set(devices.values())) > 1:
-        model.hf_device_map = devices  # without it, `Trainer` and pipelines would move everything to one device
+@contextmanager
+def exact_frequencies(model: PreTrainedModel) -> Iterator[None]:
+    """Keeps the rotary frequencies through a cast to 16 bits, which would round them."""
+    buffers = {path: x for path, x in model.named_buffers(remove_duplicate=False) if path.endswith("inv_freq")}
+    yield
+    for path, frequencies in buffers.items():
+        parent, _, name = path.rpartition(".")
+        setattr(model.get_submodule(parent), name, frequencies.to(model.get_buffer(path).device))
 
 
 def _open_reader(
@@ -77,10 +80,10 @@ def _open_reader(
     if model is None:
         revision = pin_revision(name, revision, options)
         model = load_frozen(name, revision, options)
-    elif (model := freeze(model)).name_or_path not in ("", name):
+    elif (model := unwrap(model)).name_or_path not in ("", name):
         name, revision = model.name_or_path, None
     config.update(
-        {f"{role}_model": os.path.abspath(name) if os.path.isdir(name) else name, f"{role}_revision": revision}
+        {f"{role}_model": os.path.abspath(name) if os.path.exists(name) else name, f"{role}_revision": revision}
     )
     vision, tokenizer = None, tokenizer or load_tokenizer(name, revision, options)
     if tower := tower_of(model):
@@ -94,9 +97,30 @@ def _open_reader(
 
 def pin_revision(name: str, revision: str | None, options: dict[str, Any]) -> str | None:
     """The commit that `revision` stands for, or None for a folder."""
-    if os.path.isdir(name):
+    if os.path.exists(name):
         return None
-    return extract_commit_hash(cached_file(name, "config.json", revision=revision, **hub_options(options)), None)
+    repository, gguf = _split_gguf(name)
+    with _naming_gguf(name):
+        file = cached_file(repository, gguf.get("gguf_file", "config.json"), revision=revision, **hub_options(options))
+    return extract_commit_hash(file, None)
+
+
+def _split_gguf(name: str) -> tuple[str, dict[str, str]]:
+    """A GGUF file is named as `folder/file.gguf` or `owner/repository/file.gguf`. Transformers takes them apart."""
+    repository, file = os.path.split(name)
+    return (repository or ".", {"gguf_file": file}) if file.lower().endswith(".gguf") else (name, {})
+
+
+@contextmanager
+def _naming_gguf(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _split_gguf(name)[1]:
+            raise ValueError(f"Transformers cannot load the GGUF file {name}: {error}") from error
+        if name.lower().endswith("gguf") or (os.path.isdir(name) and any(Path(name).glob("*.gguf"))):
+            raise ValueError(f"{name} holds GGUF files. Name one of them, as in {name}/FILE.gguf.") from error
+        raise
 
 
 def hub_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -105,47 +129,52 @@ def hub_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def load_tokenizer(name: str, revision: str | None, options: dict[str, Any]) -> PreTrainedTokenizerBase:
     """With mistral-common installed, a Mistral would by default get a tokenizer that has no offsets or template."""
-    return AutoTokenizer.from_pretrained(name, revision=revision, mistral_format=False, **hub_options(options))
+    repository, gguf = _split_gguf(name)
+    with _naming_gguf(name):
+        where = {"revision": revision, **gguf, **hub_options(options)}
+        return AutoTokenizer.from_pretrained(repository, mistral_format=False, **where)
 
 
 def load_frozen(name: str, revision: str | None, options: dict[str, Any]) -> PreTrainedModel:
     """Unless `dtype` names one: float32 on the CPU, where 16 bits are often slower, and elsewhere the model's own."""
-    config = AutoConfig.from_pretrained(name, revision=revision, **hub_options(options))
-    sees = config.model_type in VISION_ARCHITECTURES
-    check_architecture(config.text_config if sees else config, name)
     chosen = {key: options[key] for key in MODEL_OPTIONS if options.get(key) is not None}
     if chosen.get("dtype") == "auto":
         del chosen["dtype"]
     if not torch.accelerator.is_available() or str(options.get("device_map") or "cpu") == "cpu":
         chosen.setdefault("dtype", torch.float32)
-    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    return freeze(kind.from_pretrained(name, revision=revision, **hub_options(options), **chosen))
+    repository, gguf = _split_gguf(name)
+    where = {"revision": revision, **gguf, **hub_options(options)}
+    with _naming_gguf(name):
+        config = AutoConfig.from_pretrained(repository, **where)
+        is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder or not (is_causal or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+            raise UnsupportedDecoder(f"{name} is a {config.model_type} model, which is no causal language model.")
+        auto_class = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+        model = unwrap(auto_class.from_pretrained(repository, **where, **chosen).requires_grad_(False))
+    for module in {model, model.base_model}:
+        module.register_forward_pre_hook(refuse_memory, with_kwargs=True)
+    return model
 
 
-def freeze(model: Any) -> PreTrainedModel:
-    """Check a loaded causal language model, or one wrapped by PEFT, and turn its gradients off."""
+def unwrap(model: Any) -> PreTrainedModel:
+    """The language model in one that PEFT has wrapped, or that reads images. Nothing of it is changed."""
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
             raise ValueError(f"PIC cannot read through a decoder with {model.active_peft_config.peft_type.value}.")
         model = model.get_base_model()
-    if model.config.model_type in VISION_ARCHITECTURES and model.get_output_embeddings() is not None:
-        model = language_model(model)
     name = model.name_or_path or type(model).__name__
-    check_architecture(model.config, name)
-    check_placement(model, name)
     if model.get_output_embeddings() is None:
         raise ValueError(f"{name} has no language-model head: load it with AutoModelForCausalLM.")
-    if getattr(model.config, "quantization_config", None):
-        with torch.no_grad():  # on some CPUs bitsandbytes rewrites its weights when they are first used
-            model.eval()(torch.zeros(1, 1, dtype=torch.long, device=model.device))
-    if model not in _guarded:
-        _guarded.add(model)
-        for module in (model, model.base_model):
-            module.register_forward_pre_hook(_refuse_memory, with_kwargs=True)
-    return model.requires_grad_(False).eval()
+    devices = {str(parameter.device) for parameter in model.parameters()}
+    if "meta" in devices or ("cpu" in devices and len(devices) > 1):
+        raise ValueError(
+            f"{name} is offloaded to the CPU or to disk ({', '.join(sorted(devices))}). PIC shares its weights between "
+            "compressor and decoder, and needs them all on accelerators, or all on the CPU."
+        )
+    return language_model(model) if model.config.model_type in VISION_ARCHITECTURES else model
 
 
-def _refuse_memory(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def refuse_memory(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """A decoder passes over arguments that it does not know, and would answer as if there were no memory."""
     if kwargs.get("memory") is not None:
         raise ValueError("A plain decoder cannot read a memory. Call the PIC model, not its .decoder.")
@@ -153,4 +182,4 @@ def _refuse_memory(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[s
 
 def public_name(name: str) -> str:
     """A Hub id, or only the last part of a folder's path."""
-    return os.path.basename(os.path.abspath(name)) if os.path.isabs(name) or os.path.isdir(name) else name
+    return os.path.basename(os.path.abspath(name)) if os.path.isabs(name) or os.path.exists(name) else name

@@ -1,162 +1,190 @@
 """Runs a frozen decoder over any mix of text and memory."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Any, ClassVar, TypeGuard
-from weakref import WeakKeyDictionary
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..attention.cache import MemoryCache, Part, Row, Text
+from ..attention.architecture import Architecture
+from ..attention.cache import MemoryCache, Row
 from ..attention.packing import Packing
-from ..attention.shared_cells import shared_cells
 from ..attention.transfers import send
-from ..inputs.layout import Layout
+from ..inputs.layout import Layout, Part, Text
 from ..memory.memory import Memory
-from .fingerprint import fingerprint, weights_state
-from .layers import Stack, count_positions
+from .backend import Backend
+from .cached_attention import CachedAttention
+from .fingerprint import fingerprint
+from .lines import Line, is_kv
+from .loaded import Loaded, lasting_tensors
+from .modules import Decoder
 from .passes import Observer, Pass
-from .steps import step_for
-from .window import check_window
+from .window import check_sizes, check_window
 
 Insertions = Sequence[tuple[int, Part]]  # each part, after the number of given tokens that come before it
 
 PASS_COLUMNS = 512  # a longer text is read in passes, which bounds the activations and the mask
 
-
-@dataclass
-class _Known:
-    """What follows from one state of the weights."""
-
-    state: object
-    stack: Stack
-    sink: MemoryCache | None = None
-    fingerprint: str | None = None
+_refreshed: ContextVar[tuple["Reader", ...]] = ContextVar("refreshed", default=())
 
 
 class Reader:
     """Not a module, so that nothing which walks a model to train, adapt or save it finds the frozen weights."""
 
-    # The installed package sets this to find its CPU kernels, which do not travel to the Hub.
-    compiler: ClassVar[Callable[..., Any] | None] = None
-
     def __init__(self, model: PreTrainedModel, layout: Layout, name: str, weight_bits: int | None = None) -> None:
-        self.model, self.layout, self.name, self.weight_bits = model, layout, name, weight_bits
-        self.checkpoints = False
-        self._adapted: WeakKeyDictionary[MemoryCache, Stack] = WeakKeyDictionary()
-        self.layer_passes = 0  # of one token through one layer, forward or back: by these a trainer measures its speed
-        self._known = _Known(weights_state(model), Stack.of(model))
         if weight_bits not in (None, 8):
             raise ValueError(f"weight_bits is 8, or None for the exact weights, not {weight_bits}.")
-        if weight_bits and not self.compiled:
-            raise ValueError("weight_bits needs the CPU kernels of the installed package, brillm-pic[fast].")
+        self.model, self.layout, self.name, self.weight_bits = model, layout, name, weight_bits
+        self.checkpoints = False
+        self.layer_passes = 0  # of one token through one layer, forward or back: by these a trainer measures its speed
+        self._loaded = Loaded.of(model, name, weight_bits, with_trial=True)
+        if weight_bits:
+            _ = self.backend  # refuses now, if none can round the weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_loaded"}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self._loaded = Loaded.of(self.model, self.name, self.weight_bits, with_trial=False)
 
     def refresh(self) -> None:
-        """Notice weights that have moved or changed. It takes a millisecond, so it starts a call, and not a step."""
-        if (state := weights_state(self.model)) != self._known.state:
-            self._known = _Known(state, Stack.of(self.model))
+        """Notice changed weights, modules and hooks. It takes milliseconds, so it starts a call, and not a step."""
+        if self in _refreshed.get():
+            return
+        before = self._loaded
+        has_same_weights, has_same_wiring = before.snapshot.compare()
+        if not (has_same_weights and has_same_wiring):
+            self._loaded = Loaded.of(self.model, self.name, self.weight_bits, with_trial=False)
+            self._loaded.fingerprint = before.fingerprint if has_same_weights else None
+
+    @contextmanager
+    def refreshed(self) -> Iterator[None]:
+        """Refresh now, and not again within: one call of a user's looks at the weights once."""
+        self.refresh()
+        token = _refreshed.set((*_refreshed.get(), self))
+        try:
+            yield
+        finally:
+            _refreshed.reset(token)
 
     @property
-    def stack(self) -> Stack:
-        return self._known.stack
+    def decoder(self) -> Decoder:
+        return self._loaded.decoder
 
     @property
-    def compiled(self) -> Any:
-        """The stack as CPU kernels, or None."""
-        compiler, known = Reader.compiler, self._known
-        return compiler and compiler(self.model, known.state, known.stack, self.weight_bits)
+    def architecture(self) -> Architecture:
+        return self.decoder.architecture
 
-    def _kernels(self) -> Any:
-        return None if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") else self.compiled
+    @property
+    def config(self) -> PreTrainedConfig:
+        """That of the text model, also if `model` is multimodal."""
+        return self.decoder.config
 
-    def run(
-        self,
-        run: Pass,
-        hidden: Tensor,
-        wanted: Tensor | None,
-        observe: Observer | None = None,
-        ahead: int = 0,
-        depth: int | None = None,
-    ) -> Tensor:
-        """`Pass.run` over the first `depth` layers, or all."""
-        self.count(hidden, len(self.stack.layers[:depth]), wanted)
-        if kernels := self._kernels():
-            return kernels.run(run, len(self.stack.layers[:depth]), hidden, wanted, observe, ahead)
-        stack, is_whole = self._stack_for(run.cache), wanted is None and observe is None and depth is None
-        if run.cache.planned and is_whole and (step := step_for(run, stack, hidden)):
-            return step(run, hidden)
-        return run.run(stack.layers[:depth], hidden, wanted, observe, ahead, self.checkpoints)
+    @property
+    def window(self) -> int:
+        return self.architecture.positions
 
-    def _stack_for(self, cache: MemoryCache) -> Stack:
-        if cache.adapter is None:
-            return self.stack
-        if cache not in self._adapted:
-            self._adapted[cache] = self.stack.adapted(cache.adapter)
-        return self._adapted[cache]
+    @property
+    def can_move(self) -> bool:
+        """Whether a kv memory can be read at another position than it was written at."""
+        return self.architecture.is_movable
 
-    def count(self, hidden: Tensor, layers: int, wanted: Tensor | None) -> None:
-        finished = len(hidden) * (layers - 1) + len(hidden if wanted is None else wanted)
-        self.layer_passes += finished * (2 if torch.is_grad_enabled() else 1)
-
-    def logits(self, states: Tensor) -> Tensor:
-        return (self._kernels() or self.stack).head(states)
+    @property
+    def backend(self) -> Backend | None:
+        return self._loaded.backend
 
     @property
     def fingerprint(self) -> str:
         self.refresh()
-        known = self._known
-        known.fingerprint = known.fingerprint or fingerprint(self.model, self.layout.identity)
-        return known.fingerprint
+        loaded = self._loaded
+        loaded.fingerprint = loaded.fingerprint or fingerprint(self.model, self.layout.identity)
+        return loaded.fingerprint
 
     def tensor(self, numbers: Sequence[int]) -> Tensor:
-        return send(torch.tensor(numbers, dtype=torch.long), self.model.device)
+        return send(torch.tensor(numbers, dtype=torch.long), self.decoder.device)
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.model.get_input_embeddings()(ids)
+        return self.decoder.embed(ids)
 
-    @property
-    def window(self) -> int:
-        return count_positions(self.model.config)
+    def run(self, forward: Pass, embeddings: Tensor) -> Tensor:
+        """The last states of the pass's wanted tokens, from (tokens, hidden)."""
+        if embeddings.shape[1] != (size := self.architecture.embedding_size):
+            raise ValueError(f"The decoder takes embeddings of {size} numbers, not {embeddings.shape[1]}.")
+        layers = (forward.depth or self.architecture.depth) - (not forward.needs_states)
+        self.layer_passes += len(embeddings) * layers * (2 if torch.is_grad_enabled() else 1)
+        if (backend := self._backend_now()) and (states := backend.run(forward, embeddings)) is not None:
+            return states
+        attention = CachedAttention(forward, self.architecture, self.checkpoints)
+        return self.decoder.run(forward, embeddings, attention, self.checkpoints)
+
+    def logits(self, states: Tensor) -> Tensor:
+        if (backend := self._backend_now()) and (logits := backend.logits(states)) is not None:
+            return logits
+        return self.decoder.logits(states)
+
+    def _backend_now(self) -> Backend | None:
+        return None if torch.is_grad_enabled() or torch.is_autocast_enabled(self.decoder.device.type) else self.backend
 
     def check(self, rows: Sequence[Sequence[Part]], reserved: Sequence[int]) -> None:
         """Refuse another decoder's memory, and a row that would not leave its `reserved` positions in the window."""
-        memories = [part for parts in rows for part in parts if isinstance(part, Memory)]
+        self.check_memories([part for parts in rows for part in parts if isinstance(part, Memory)])
+        for parts, count in zip(rows, reserved, strict=True):
+            if self.can_move or not any(map(is_kv, parts)):
+                context = [part for part in parts if part is not self.layout.sink]
+                check_window(self.window, context, count + sum(map(len, parts)) - sum(map(len, context)))
+            else:
+                check_sizes(self.window, [], count + sum(map(self.positions_of, parts)))
+
+    def check_memories(self, memories: Sequence[Memory]) -> None:
         identity = (self.name, self.fingerprint) if memories else ()
         for memory in memories:
             memory.check_decoder(*identity)
-        for parts, count in zip(rows, reserved, strict=True):
-            context = [part for part in parts if part is not self.layout.sink]
-            check_window(self.window, context, count + sum(map(len, parts)) - sum(map(len, context)))
+            self.architecture.check_memory(memory)
+
+    def positions_of(self, part: Part) -> int:
+        """How much of the window it takes. With absolute positions, a kv memory takes as much as its text."""
+        return part.num_tokens if is_kv(part) and not self.can_move else len(part)
 
     def open(self, rows: Sequence[Insertions]) -> MemoryCache:
         """A cache that has read nothing, with the rows' kv memories in place. Rows that read the same share them."""
         self.refresh()
-        return self._open(rows)
-
-    def _open(self, rows: Sequence[Insertions]) -> MemoryCache:
         contexts: dict[tuple[tuple[int, Memory], ...], int] = {}
         opened = []
         for insertions in rows:
-            shifts = accumulate((len(part) for _, part in insertions), initial=0)
-            placed = tuple(
-                (at + shift, part) for (at, part), shift in zip(insertions, shifts, strict=False) if is_kv(part)
-            )
-            skips = tuple((at + len(memory), memory.num_tokens - len(memory)) for at, memory in placed)
+            placed = self._place(insertions)
+            skips = tuple((at + len(memory), memory.text_positions - len(memory)) for at, memory in placed)
             opened.append(Row(tuple(insertions), contexts=(contexts.setdefault(placed, len(contexts)),), skips=skips))
-        layers, like = self.stack.layers, self.model.get_input_embeddings().weight
-        shared = []
+        decoder, shared = self.decoder, []
         if any(contexts):
-            shared.append(shared_cells(list(contexts), self.stack, like))
+            shared.append(self._loaded.last_placed.cells(list(contexts), self.architecture))
         else:
             opened = [replace(row, contexts=()) for row in opened]
-        return MemoryCache(len(layers), opened, shared, like.device, id(self.model))
+        return MemoryCache(len(self.architecture.cached), opened, shared, decoder.device, id(self.model))
 
-    def prefill(self, rows: Sequence[Sequence[Part]], refresh: bool = True) -> MemoryCache:
-        """A cache that has read each row's parts. To `refresh` waits for the device, so a loop does it only once."""
-        cache = (self.open if refresh else self._open)([[(0, part) for part in parts] for parts in rows])
+    def _place(self, insertions: Insertions) -> tuple[tuple[int, Memory], ...]:
+        """Each kv memory, after the position at which it starts."""
+        placed, inserted, as_text = [], 0, 0
+        for at, part in insertions:
+            if is_kv(part):
+                self.architecture.check_memory(part)
+                if not self.can_move and part.position != at + as_text:
+                    raise ValueError(
+                        f"{self.name} has absolute positions, so a memory is read only where it was written: alone, "
+                        f"at the start of the prompt. This one was written at position {part.position}, and stands at "
+                        f"{at + as_text}. Compress all of the text as one, and put the question after it."
+                    )
+                placed.append((at + inserted, part))
+            inserted, as_text = inserted + len(part), as_text + self.positions_of(part)
+        return tuple(placed)
+
+    def prefill(self, rows: Sequence[Sequence[Part]]) -> MemoryCache:
+        """A cache that has read each row's parts."""
+        cache = self.open([[(0, part) for part in parts] for parts in rows])
         self.read(cache, [[] for _ in rows], keep=0)
         return cache
 
@@ -171,37 +199,49 @@ class Reader:
         lines = []
         for number, given in enumerate(rows):
             parts, cache.rows[number] = cache.rows[number].advance(given)
-            lines.append(_Line.of(parts, keep))
+            lines.append(Line.of(parts, keep))
         sink = self.layout.sink
         if not cache.positions.shape[1] and all(line.starts_with(sink) for line in lines):
-            self.start_with_sink(cache)
+            self._start_with_sink(cache)
             lines = [line[len(sink) :] for line in lines]
-        width = max(len(line.positions) for line in lines)
-        step = max(width, 1) if observe or torch.is_grad_enabled() else PASS_COLUMNS
-        if width <= step:
-            return self._pass(cache, lines, 0, observe)
+        width = max(map(len, lines))
+        if width <= PASS_COLUMNS or observe or torch.is_grad_enabled():
+            return self._read_lines(cache, lines, observe)
         states: list[list[Tensor]] = [[] for _ in lines]
-        for start in range(0, width, step):
-            pieces = [line[start : start + step] for line in lines]
-            hidden = self._pass(cache, pieces, max(width - start - step, 0), None)
-            for own, new in zip(states, hidden.split([sum(piece.wanted) for piece in pieces]), strict=True):
-                own.append(new)
-        return torch.cat([piece for own in states for piece in own])
+        for start in range(0, width, PASS_COLUMNS):
+            pieces = [line[start : start + PASS_COLUMNS] for line in lines]
+            hidden = self._read_lines(cache, pieces, ahead=max(width - start - PASS_COLUMNS, 0))
+            for earlier, new in zip(states, hidden.split([sum(piece.wanted) for piece in pieces]), strict=True):
+                earlier.append(new)
+        return torch.cat([piece for pieces in states for piece in pieces])
 
-    def _pass(self, cache: MemoryCache, lines: list["_Line"], ahead: int, observe: Observer | None) -> Tensor:
-        like, stack = self.model.get_input_embeddings().weight, self.stack
-        if not (positions := [position for line in lines for position in line.positions]):
-            return like[:0]
-        hidden = self._embed_all([piece for line in lines for piece in line.pieces]).to(like)
+    def _read_lines(
+        self, cache: MemoryCache, lines: list[Line], observe: Observer | None = None, ahead: int = 0
+    ) -> Tensor:
+        states = self._pass(cache, lines, observe, ahead) if any(lines) else self.embed(self.tensor([]))
+        for number, line in enumerate(lines):
+            if line.restarts and line.restarts[-1][0] == len(line):  # no token has followed its last memory
+                cache.rows[number] = replace(cache.rows[number], state=line.restarts[-1][1])
+        return states
+
+    def _pass(self, cache: MemoryCache, lines: list[Line], observe: Observer | None, ahead: int) -> Tensor:
         flags = [flag for line in lines for flag in line.wanted]
         wanted = None if all(flags) else self.tensor([at for at, flag in enumerate(flags) if flag])
         watch = observe
         if observe and wanted is not None:
-            watch = lambda layer, *states: observe(layer, *(x[wanted] for x in states))  # noqa: E731
-        packing = Packing([len(line.positions) for line in lines], like.device)
-        firsts = [line.positions[0] if line.positions else torch.inf for line in lines]
-        run = Pass(cache, packing, self.tensor(positions), firsts=firsts)
-        return stack.norm(self.run(run, hidden, wanted, watch, ahead))
+            watch = lambda layer, hidden, inputs: observe(layer, hidden[wanted], inputs[wanted])  # noqa: E731
+        forward = Pass(
+            cache,
+            Packing(list(map(len, lines)), self.decoder.device),
+            self.tensor([position for line in lines for position in line.positions]),
+            wanted=wanted,
+            depth=None if observe or any(flags) else self.architecture.cached_depth,
+            observe=watch,
+            firsts=[line.positions[0] if line else torch.inf for line in lines],
+            restarts=[line.restarts for line in lines],
+            ahead=ahead,
+        )
+        return self.run(forward, self._embed_all([piece for line in lines for piece in line.pieces]))
 
     def _embed_all(self, pieces: list[Text]) -> Tensor:
         """The pieces end to end, with one look-up for all of their ids."""
@@ -212,53 +252,15 @@ class Reader:
         looked_up = iter(words.split(list(map(len, lists))))
         return torch.cat([next(looked_up) if isinstance(piece, list) else piece.to(words) for piece in pieces])
 
-    def start_with_sink(self, cache: MemoryCache) -> None:
-        """Give the rows of an empty cache the sink's keys and values, which are computed once."""
-        known, rows = self._known, len(cache.rows)
-        if known.sink is None:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.model.device.type, enabled=False):
-                sink = MemoryCache(len(known.stack.layers), [Row()], [], self.model.device)
-                self._pass(sink, [_Line.of([(0, self.layout.sink, False)], 0)], 0, None)
-                known.sink = sink
-        cache.positions = known.sink.positions.expand(rows, -1)
-        for layer, states in zip(cache.layers, known.sink.layers, strict=False):
-            layer.hold(*(x.expand(rows, -1, -1, -1) for x in (states.keys, states.values)))
-
-
-def is_kv(part: Part) -> TypeGuard[Memory]:
-    return isinstance(part, Memory) and part.carrier == "kv"
-
-
-@dataclass(frozen=True)
-class _Line:
-    """What one row puts through the layers: its pieces, and for each token the position and whether it is wanted."""
-
-    pieces: list[Text]
-    positions: list[int]
-    wanted: list[bool]
-
-    @classmethod
-    def of(cls, parts: Sequence[tuple[int, Part, bool]], keep: int | None) -> "_Line":
-        line = cls([], [], [])
-        for position, part, is_given in parts:
-            if not is_kv(part):  # its cells are in the cache already
-                line.pieces.append(part.embeddings if isinstance(part, Memory) else part)
-                line.positions.extend(range(position, position + len(part)))
-                line.wanted.extend([is_given] * len(part))
-        if keep is not None:
-            given = [at for at, is_given in enumerate(line.wanted) if is_given]
-            for at in given[: max(len(given) - keep, 0)]:
-                line.wanted[at] = False
-        return line
-
-    def starts_with(self, ids: list[int]) -> bool:
-        """Whether these come first, and none of their states is wanted."""
-        first = self.pieces[0] if self.pieces else None
-        is_same = isinstance(first, list) and first[: len(ids)] == ids
-        return is_same and self.positions[0] == 0 and not any(self.wanted[: len(ids)])
-
-    def __getitem__(self, columns: slice) -> "_Line":
-        start, stop, _ = columns.indices(len(self.positions))
-        firsts = accumulate(map(len, self.pieces), initial=0)
-        cut = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(self.pieces, firsts, strict=False)]
-        return _Line([piece for piece in cut if len(piece)], self.positions[columns], self.wanted[columns])
+    def _start_with_sink(self, cache: MemoryCache) -> None:
+        """Give the rows of an empty cache what the sink leaves, which is computed once."""
+        loaded, rows = self._loaded, len(cache.rows)
+        if loaded.sink is None:
+            with lasting_tensors(self.decoder.device):
+                sink, ids = MemoryCache(len(cache.layers), [Row()], [], self.decoder.device), self.layout.sink
+                self._pass(sink, [Line([ids], list(range(len(ids))), [False] * len(ids))], None, 0)
+                loaded.sink = sink
+        cache.positions = loaded.sink.positions.expand(rows, -1)
+        cache.rows = [replace(row, state=loaded.sink.rows[0].state) for row in cache.rows]
+        for layer, held in zip(cache.layers, loaded.sink.layers, strict=True):
+            layer.hold(held.keys.expand(rows, -1, -1, -1), held.values.expand(rows, -1, -1, -1))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..attention.cache import Part
+from ..inputs.layout import Part
 from ..memory.memory import Memory
 
 

@@ -8,9 +8,9 @@ from itertools import accumulate, groupby, takewhile
 from typing import Any
 
 from jinja2 import TemplateError
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..attention.cache import Part
 from ..memory.memory import Memory
 from .pixels import is_image
 from .segments import Tokens
@@ -18,6 +18,8 @@ from .tokenizing import Encoder
 from .vision import Picture, Vision
 
 Content = str | Tokens | Memory
+Text = list[int] | Tensor  # ids, or their embeddings
+Part = Text | Memory  # of a prompt, as the decoder reads it
 
 MAX_CHARACTERS = 5_000_000
 INSTRUCTION = "\nAnswer with a few words from the text."

@@ -30,7 +30,7 @@ def language_model(model: Any) -> PreTrainedModel:
         decoder = AutoModelForCausalLM.from_config(model.config.text_config)
     decoder.model, decoder.lm_head = model.model.text_model, model.lm_head
     decoder.name_or_path, decoder.generation_config = model.name_or_path, model.generation_config
-    _towers[decoder] = model.requires_grad_(False).eval()
+    _towers[decoder] = model
     return decoder
 
 
@@ -81,7 +81,7 @@ class Picture(Tokens):
         """(tokens, hidden), as the plain model would make them."""
         list(self.look())
         table = self.vision.tower.get_input_embeddings()
-        words = table(torch.tensor(self.ids, device=table.weight.device))
+        words = table(torch.tensor(self.ids, device=table.weight.device)).detach()
         words[torch.from_numpy(self.is_patch)] = torch.cat(self.features).to(words)
         return words
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -70,7 +70,7 @@ class Memory(Portable):
             (sliding layers, 2, kv heads, tokens, head size). `slots` then are of the other layers alone.
         window: the most tokens that those layers see.
         state: for a decoder with recurrent or convolutional layers, what they held at the text's end.
-        is_movable: false if the decoder has absolute positions, so that the memory is read only where it was written.
+        position: for a decoder with absolute positions, where the text started. The memory is read only there.
         compressor_name, compressor_digest: those of the model that wrote it; None if that is not known.
     """
 
@@ -85,13 +85,18 @@ class Memory(Portable):
     recent: Tensor | None = None
     window: int = 0
     state: RecurrentState = field(default_factory=dict)
-    is_movable: bool = True
+    position: int | None = None
     compressor_name: str | None = None
     compressor_digest: str | None = None
 
     @property
     def carrier(self) -> str:
         return "embeddings" if self.slots.dim() == 2 else "kv"
+
+    @property
+    def text_positions(self) -> int:
+        """Its length for layers that count the text's tokens. An excerpt keeps all `recent` ones of its memory."""
+        return max(self.num_tokens, 0 if self.recent is None else self.recent.shape[-2])
 
     @property
     def embeddings(self) -> Tensor:
@@ -168,7 +173,7 @@ class Memory(Portable):
             other.check_decoder(first.decoder_name, first.fingerprint)
             if other.carrier != first.carrier:
                 raise ValueError("A kv and an embeddings memory cannot be joined. Pass them to ask() in a list.")
-        if len(memories) > 1 and not all(memory.is_movable for memory in memories):
+        if any(a.position is not None and a.position + a.num_tokens != b.position for a, b in pairwise(memories)):
             raise ValueError(
                 f"{first.decoder_name} has absolute positions, so its memories cannot be joined. "
                 "Compress the texts as one."
@@ -222,8 +227,8 @@ class Memory(Portable):
             tensors |= {**self.levels.tensors, "bits": torch.tensor(self.levels.bits)}
         if self.recent is not None:
             tensors |= {"recent": self.recent, "window": torch.tensor(self.window)}
-        if not self.is_movable:
-            tensors["immovable"] = torch.tensor(True)
+        if self.position is not None:
+            tensors["position"] = torch.tensor(self.position)
         return tensors | {STATE_PREFIX + name: tensor for name, tensor in self.state.items()}
 
     @classmethod
@@ -242,7 +247,7 @@ class Memory(Portable):
             recent=tensors.get("recent"),
             window=int(tensors.get("window", 0)),
             state={name.removeprefix(STATE_PREFIX): x for name, x in tensors.items() if name.startswith(STATE_PREFIX)},
-            is_movable="immovable" not in tensors,
+            position=int(tensors["position"]) if "position" in tensors else None,
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

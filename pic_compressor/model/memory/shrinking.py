@@ -7,7 +7,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..writers.gates import best
 from .memory import Memory, Routes
 
 Corrector = Callable[[Tensor, Tensor, Tensor], Tensor]  # cells, their owners, and the factors by which their ratio grew
@@ -36,6 +35,13 @@ def shrink(memory: Memory, slots: int, correct: Corrector | None) -> Memory:
     pooled = memory.slots.new_zeros(*memory.slots.shape[:3], slots, memory.slots.shape[-1])
     pooled.index_add_(3, groups.to(device), memory.slots * weights[:, None].to(memory.slots))
     return replace(smaller, slots=pooled)
+
+
+def best(scores: Tensor, counts: Tensor) -> Tensor:
+    """Marks the `counts[r]` highest scores of each row. The earlier of two equal scores wins."""
+    order = scores.argsort(dim=1, descending=True, stable=True)
+    is_early = torch.arange(scores.shape[1], device=scores.device) < counts[:, None]
+    return torch.zeros_like(is_early).scatter_(1, order, is_early)
 
 
 def _best_cells(pool: Tensor, routes: Routes, slots: int, correct: Corrector | None) -> tuple[Tensor, Routes]:

@@ -41,6 +41,8 @@ def check_tensors(tensors: Mapping[str, Tensor], num_tokens: int) -> None:
         window, recent = _check(tensors, "window", (), INTEGERS, 1), _check(tensors, "recent", None)
         if recent.dim() != 5 or recent.shape[1] != 2 or recent.shape[3] > window:
             raise InvalidMemory(f"its recent tokens have the shape {tuple(recent.shape)}, for a window of {window}")
+    if "position" in tensors:
+        _check(tensors, "position", (), INTEGERS, 0)
     for name in tensors:
         if name.startswith(STATE_PREFIX):
             _check(tensors, name, None)

@@ -1,7 +1,7 @@
 """The compressor's LoRA layers, which never write to the weights that they share with the decoder."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,21 +9,32 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ..decoder.layers import FUSED, Layer, linear, projections
+from ..configuration_pic import PicCompressorConfig
+from ..decoder.mirror import features, projections
+from ..decoder.modules import Decoder
+from ..decoder.passes import Adapter
 
 OWN = "pic"
+# What `lora_targets` may call the projections of decoders that fuse them, or name them otherwise than Llama does.
+ALIASES = {
+    **dict.fromkeys(("qkv_proj", "c_attn", "query_key_value"), ("q_proj", "k_proj", "v_proj")),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "c_proj": ("o_proj", "down_proj"),
+    "out_proj": ("o_proj",),
+}
 
 
 class OwnAdapter(nn.Linear):
-    """A projection of the base, plus the checkpoint's own low-rank term. Only the two factors are submodules.
+    """The checkpoint's own low-rank term, which is added to a projection of the base. It holds only the two factors.
 
     So the base's weights are in no checkpoint of ours, and a user's PEFT calls cannot switch this adapter off.
     """
 
-    def __init__(self, projection: nn.Linear, rank: int) -> None:
+    def __init__(self, projection: nn.Module, rank: int) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = projection.in_features, projection.out_features
-        self.__dict__.update(project=linear(projection), weight=projection.weight, bias=projection.bias)
+        self.in_features, self.out_features = features(projection) or (0, 0)
+        # PEFT looks here for the device and dtype of its adapters.
+        self.__dict__.update(weight=next(chain(projection.parameters(), projection.buffers())), bias=None)
         self.factors = nn.ModuleList()
         if rank:
             self.set_rank(rank)
@@ -36,11 +47,10 @@ class OwnAdapter(nn.Linear):
         self.factors = nn.ModuleList([down, up])
 
     def forward(self, input: Tensor) -> Tensor:
-        output = self.__dict__["project"](input)
         if not self.factors:
-            return output
+            return input.new_zeros(*input.shape[:-1], self.out_features)
         down, up = self.factors
-        return (output + up(down(input.to(next(down.parameters()).dtype)))).to(output.dtype)
+        return up(down(input.to(next(down.parameters()).dtype)))
 
 
 class CompressorLinear(lora.Linear):
@@ -50,7 +60,7 @@ class CompressorLinear(lora.Linear):
     their summed rank, so that is how these merge.
     """
 
-    def __init__(self, projection: nn.Linear, rank: int) -> None:
+    def __init__(self, projection: nn.Module, rank: int) -> None:
         super().__init__(OwnAdapter(projection, rank), OWN, LoraConfig(), r=1, lora_alpha=1)
         self._clear()
 
@@ -80,15 +90,15 @@ class CompressorLinear(lora.Linear):
     def unload_and_optionally_merge_module(
         self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
     ) -> "CompressorLinear":
-        own = self.base_layer
+        term = self.base_layer
         names = [name for name in adapter_names or self.active_adapters if name in self.lora_A]
         if merge and names:
             terms = [(self.lora_A[name].weight, self.lora_B[name].weight * self.scaling[name]) for name in names]
-            terms += [tuple(factor.weight for factor in own.factors)] if own.factors else []
+            terms += [tuple(factor.weight for factor in term.factors)] if term.factors else []
             down, up = torch.cat([down.float() for down, _ in terms]), torch.cat([up.float() for _, up in terms], dim=1)
-            own.set_rank(len(down))
-            own.factors[0].weight.copy_(down)
-            own.factors[1].weight.copy_(up)
+            term.set_rank(len(down))
+            term.factors[0].weight.copy_(down)
+            term.factors[1].weight.copy_(up)
         self._clear()
         return self
 
@@ -99,26 +109,37 @@ class Adapters(nn.Module):
     Those not in `targets` get no adapter of the checkpoint's.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], rank: int, targets: Sequence[str]) -> None:
+    def __init__(self, decoder: Decoder, depth: int, rank: int, targets: Sequence[str]) -> None:
         super().__init__()
-        self.layers = nn.ModuleList()
-        for layer in layers:
-            names = {name: {name, *FUSED.get(name, ())} for _, name, _ in projections(layer)}
-            if unknown := set(targets).difference(*names.values()):
-                raise ValueError(f"lora_targets names no projection of the base: {', '.join(sorted(unknown))}.")
+        self.layers, self.layers_path = nn.ModuleList(), decoder.layers_path
+        unknown = set(targets)
+        for layer in decoder.model.get_submodule(self.layers_path)[:depth]:
             parents: dict[str, nn.ModuleDict] = {}
-            for parent, name, projection in projections(layer):
-                own = parents.setdefault(parent, nn.ModuleDict())
-                own[name] = CompressorLinear(projection, 0 if names[name].isdisjoint(targets) else rank)
+            for path, projection in projections(layer):
+                if path.count(".") == 1:  # not those of experts, which see only some of the tokens
+                    parent, name = path.split(".")
+                    names = {name, *ALIASES.get(name, ())}
+                    adapter = CompressorLinear(projection, 0 if names.isdisjoint(targets) else rank)
+                    parents.setdefault(parent, nn.ModuleDict())[name] = adapter
+                    unknown -= names
             self.layers.append(nn.ModuleDict(parents))
+        if depth and (unknown := unknown - set(PicCompressorConfig.lora_targets)):
+            raise ValueError(f"lora_targets names no projection of the base: {', '.join(sorted(unknown))}.")
 
-    def over(self, layers: Sequence[Layer]) -> list[Layer]:
-        """The decoder's layers, of which the first take these projections."""
-        adapted = list(layers)
-        for at, parents in enumerate(self.layers):
-            own = {name: module for parent in parents.children() for name, module in parent.named_children()}
-            adapted[at] = replace(layers[at], projections=own)
-        return adapted
+    def adapter(self) -> Adapter:
+        """What a pass takes."""
+        terms = {
+            f"{self.layers_path}.{index}.{parent}.{name}": term
+            for index, parents in enumerate(self.layers)
+            for parent, siblings in parents.named_children()
+            for name, term in siblings.named_children()
+            if not isinstance(term, CompressorLinear) or term.r or term.base_layer.factors
+        }
+
+        def adapt(path: str, inputs: Tensor, outputs: Tensor) -> Tensor:
+            return (outputs + terms[path](inputs)).to(outputs.dtype) if path in terms else outputs
+
+        return adapt
 
 
 def match_ranks(model: nn.Module, weights: dict[str, Tensor]) -> None:

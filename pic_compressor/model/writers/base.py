@@ -13,6 +13,7 @@ from ..attention.packing import batches
 from ..configuration_pic import PicCompressorConfig
 from ..decoder.passes import Observer, Pass
 from ..decoder.reader import Reader
+from ..decoder.window import check_sizes
 from ..inputs.salience import token_salience, word_means
 from ..inputs.segments import BLOCK_CUTS, Segment, Tokens, cut
 from ..inputs.vision import Picture
@@ -30,7 +31,7 @@ ACCELERATOR_BATCH_TOKENS = 8192
 
 def count_layers(config: PicCompressorConfig, source: Reader, default: int) -> int:
     """How many of the base's layers the memory tokens run through."""
-    layers = len(source.stack.layers)
+    layers = source.architecture.depth
     if (config.compressor_layers or 0) > layers:
         raise ValueError(f"compressor_layers is {config.compressor_layers}, and the base has {layers} layers.")
     return config.compressor_layers or min(default, layers)
@@ -49,70 +50,83 @@ class Writer(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.reader, self.target, self.depth = config, source, target, depth
-        self.sink_width, sizes = len(source.layout.sink), source.model.config
+        self.sink_width, sizes = len(source.layout.sink), source.config
         if config.segment_size + self.sink_width > (window := source.window):
             raise ValueError(
                 f"segment_size {config.segment_size:,} and the sink do not fit the base's window of {window:,}."
             )
-        layers = source.model.base_model.layers[: depth if adapted is None else adapted]
-        self.model = Adapters(layers, config.lora_rank, config.lora_targets)
-        self.memory_token = nn.Parameter(torch.zeros(sizes.hidden_size))
-        self.scorer = Scorer(sizes.hidden_size) if config.salience == "learned" else None
+        adapted = depth if adapted is None else adapted
+        self.model = Adapters(source.decoder, adapted, config.lora_rank, config.lora_targets)
+        self.memory_token = nn.Parameter(torch.zeros(source.architecture.embedding_size))
+        self.scorer = Scorer(len(self.memory_token)) if config.salience == "learned" else None
         self.register_buffer("rarity", torch.zeros(sizes.vocab_size))
 
     @torch.no_grad()
-    def compress(self, sources: Sequence[str | Tokens | Memory], slots: Sequence[int]) -> list[Memory]:
+    def compress(
+        self, sources: Sequence[str | Tokens | Memory], slots: Sequence[int], is_exact: bool = False
+    ) -> list[Memory]:
         """Each source in its number of slots: written at up to the highest trained ratio, then shrunk."""
         jobs = {i: self.reader.layout.tokenize(s) for i, s in enumerate(sources) if not isinstance(s, Memory)}
         direct = [min(max(slots[i], len(t.ids) // MAX_DIRECT_RATIO), len(t.ids)) for i, t in jobs.items()]
-        written = iter(self.write(list(jobs.values()), direct))
+        written = iter(self.write(list(jobs.values()), direct, is_exact=is_exact))
         memories = (source if isinstance(source, Memory) else next(written) for source in sources)
         return [
             shrink(memory, count, self.corrector(memory)) if count < len(memory) else memory
             for memory, count in zip(memories, slots, strict=True)
         ]
 
+    def place(self) -> None:
+        """Put the adapters beside their layers, and the other weights beside the decoder's embeddings."""
+        self.to(self.target.decoder.device)
+        for adapters, layer in zip(self.model.layers, self.reader.decoder.layers, strict=False):
+            adapters.to(next(layer.parameters()).device)
+
     def corrector(self, memory: Memory) -> Corrector | None:
         """What adjusts the cells of a memory that shrinks."""
         return None
 
     @property
-    def taught_layers(self) -> list[int]:
-        """Those of the decoder for which a memory that is written in training holds a `lesson`."""
+    def target_layers(self) -> list[int]:
+        """Those of the decoder for which a memory that is written in training holds `targets`."""
         return []
 
     def width(self, segment: Segment) -> int:
         """How many slots `forward` writes for the segment."""
         return segment.slots
 
-    def write(self, texts: Sequence[Tokens], slots: Sequence[int], even: bool = False) -> list[Memory]:
-        """One level of compression, with gradients. With `even`, every head keeps as many cells."""
+    def write(
+        self, texts: Sequence[Tokens], slots: Sequence[int], even: bool = False, is_exact: bool = False
+    ) -> list[Memory]:
+        """One level of compression, with gradients. `even` and `is_exact` are as in a `SegmentBatch`."""
         if not texts:
             return []
-        identity, device = (self.target.name, self.target.fingerprint), self.reader.model.device
-        if self.reader is not self.target:
-            self.reader.refresh()
-        window = next((layer.window for layer in self.target.stack.layers if layer.window), 0)
-        drafts = [
-            Draft(tokens, self.segments(tokens, count), self.width, identity, self.target.model.dtype, window)
-            for tokens, count in zip(texts, slots, strict=True)
-        ]
-        for jobs in tqdm(self._plan(drafts), desc="Compressing", delay=3, leave=False, disable=self.training or None):
-            contexts = [draft.latest(self.context_slots) for draft, _ in jobs]
-            batch = SegmentBatch([segment for _, segment in jobs], device, contexts, even)
-            for (draft, _), piece in zip(jobs, self(batch).by_segment(batch, self.width), strict=True):
-                draft.add(piece)
-        return [draft.finish() for draft in drafts]
+        with self.reader.refreshed(), self.target.refreshed():
+            drafts = [
+                Draft(tokens, self.segments(tokens, count), self.width, self.target)
+                for tokens, count in zip(texts, slots, strict=True)
+            ]
+            progress = tqdm(self._plan(drafts), desc="Compressing", delay=3, leave=False, disable=self.training or None)
+            for jobs in progress:
+                preceding = [draft.preceding(self.context_slots) for draft, _ in jobs]
+                segments = [segment for _, segment in jobs]
+                batch = SegmentBatch(segments, self.reader.decoder.device, preceding, even, is_exact)
+                for (draft, _), piece in zip(jobs, self(batch).by_segment(batch, self.width), strict=True):
+                    draft.add(piece)
+            return [draft.finish() for draft in drafts]
 
     def _plan(self, drafts: list[Draft]) -> list[list[tuple[Draft, Segment]]]:
-        """The batches. A segment that attends to the memory before it waits for that, beside other texts' segments."""
+        """The batches. A segment that depends on the one before it waits for that, beside other texts' segments."""
         pictures = [[(draft, draft.segments[0])] for draft in drafts if isinstance(draft.tokens, Picture)]
         drafts = [draft for draft in drafts if not isinstance(draft.tokens, Picture)]
         rounds = [[(draft, segment) for draft in drafts for segment in draft.segments]]
-        if self.context_slots:
+        if (
+            self.context_slots
+            or self.is_anchored
+            or (self.config.carrier == "kv" and self.reader.architecture.recurrent)
+        ):
             longest = max((len(draft.segments) for draft in drafts), default=0)
             rounds = [[(d, d.segments[at]) for d in drafts if at < len(d.segments)] for at in range(longest)]
-        limit = CPU_BATCH_TOKENS if self.reader.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        limit = CPU_BATCH_TOKENS if self.reader.decoder.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
         texts = [jobs[group] for jobs in rounds for group in batches([len(segment.ids) for _, segment in jobs], limit)]
         return [*texts, *pictures]
 
@@ -121,19 +135,26 @@ class Writer(nn.Module):
         """As many as the config asks for, and as leave a segment room in the window."""
         return min(self.config.context_slots, self.reader.window - self.sink_width - self.config.segment_size)
 
+    @property
+    def is_anchored(self) -> bool:
+        """Whether each segment must be read at the positions that it has in its text, as its keys cannot be moved."""
+        return self.config.carrier == "kv" and not self.reader.can_move
+
     def segments(self, tokens: Tokens, slots: int) -> list[Segment]:
         """The text cut into segments, and those into blocks."""
         if isinstance(tokens, Picture):
             self.reader.check([[self.reader.layout.sink]], [len(tokens.ids)])
             return [tokens.segment(slots)]
+        if self.is_anchored:
+            check_sizes(self.reader.window, [], self.sink_width + len(tokens.ids))
         segments = self.counted_segments(tokens, slots)
         if self.scorer is None:
             return segments
         scores = word_means(tokens, self.scorer.salience(segments, self.reader.embed))
         learned = np.split(scores, np.cumsum([len(segment.ids) for segment in segments[:-1]], dtype=int))
         return [
-            replace(segment, salience=own, edges=BLOCK_CUTS[self.config.blocks](own, segment.slots))
-            for segment, own in zip(segments, learned, strict=True)
+            replace(segment, salience=salience, edges=BLOCK_CUTS[self.config.blocks](salience, segment.slots))
+            for segment, salience in zip(segments, learned, strict=True)
         ]
 
     def counted_segments(self, tokens: Tokens, slots: int) -> list[Segment]:
@@ -148,10 +169,14 @@ class Writer(nn.Module):
     ) -> MemoryCache:
         """The frozen base's keys and values in its first `depth` layers: a row for each segment, after the sink."""
         sink = self.reader.layout.sink
-        rows = [(sink,) if memory is None else (sink, memory) for memory in batch.contexts]
-        cache = self.reader.prefill(rows, refresh=False)
-        context = Pass(cache, batch.tokens, self.starts(cache)[batch.segment_of_token] + batch.offsets)
-        self.reader.run(context, self.embed(batch), batch.ids[:0], observe, depth=depth)
+        cache = self.reader.prefill([(sink, before.memory) if before.memory else (sink,) for before in batch.preceding])
+        for number, (row, before) in enumerate(zip(cache.rows, batch.preceding, strict=True)):
+            skips = ((row.position, len(sink) + before.tokens - row.position),) if self.is_anchored else row.skips
+            cache.rows[number] = replace(row, skips=skips, state=before.state or row.state)
+        positions = self.starts(cache)[batch.segment_of_token] + batch.offsets
+        forward = Pass(cache, batch.tokens, positions, wanted=batch.ids[:0], observe=observe)
+        forward.depth = depth or self.reader.architecture.cached_depth
+        self.reader.run(forward, self.embed(batch))
         return cache
 
     def embed(self, batch: SegmentBatch) -> Tensor:
@@ -171,12 +196,18 @@ class Writer(nn.Module):
     ) -> Tensor:
         """Their last states, (slots, hidden), through the adapters and under the mask."""
         tokens, positions = self.memory_tokens(batch)
-        stack, wanted = self.reader.stack, None if to_the_end else batch.ids[:0]
         starts = batch.slots.pack(self.starts(cache)[:, None].expand(batch.slots.shape))
-        memory = Pass(cache, batch.slots, starts + positions, self.visible(batch, self.sink_width))
-        layers, tokens = self.model.over(stack.layers[: self.depth]), tokens.to(self.reader.model.dtype)
-        self.reader.count(tokens, len(layers), wanted)
-        return stack.norm(memory.run(layers, tokens, wanted, observe, checkpoints=self.reader.checkpoints))
+        forward = Pass(
+            cache,
+            batch.slots,
+            starts + positions,
+            wanted=None if to_the_end else batch.ids[:0],
+            depth=self.depth,
+            observe=observe,
+            adapter=self.model.adapter(),
+            visible=self.visible(batch, self.sink_width),
+        )
+        return self.reader.run(forward, tokens)
 
     def visible(self, batch: SegmentBatch, sink_width: int) -> Tensor:
         """What memory tokens see, (segments, slots, sink + tokens + slots): the sink, their block, earlier memory."""

@@ -1,6 +1,7 @@
 """A batch of segments as tensors, with the reductions over its blocks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
@@ -12,9 +13,18 @@ from torch.nn import functional as F
 from ..attention.packing import Packing
 from ..attention.transfers import send
 from ..inputs.segments import Segment
-from ..memory.memory import Memory
+from ..memory.memory import Memory, RecurrentState
 
 RMS_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Preceding:
+    """What a segment is given of its text so far: the last slots, the recurrent state, and the number of tokens."""
+
+    memory: Memory | None = None
+    state: RecurrentState = field(default_factory=dict)
+    tokens: int = 0
 
 
 class SegmentBatch:
@@ -24,14 +34,16 @@ class SegmentBatch:
         self,
         segments: Sequence[Segment],
         device: torch.device,
-        contexts: Sequence[Memory | None] = (),
+        preceding: Sequence[Preceding] = (),
         even: bool = False,
+        is_exact: bool = False,
     ) -> None:
         def packed(arrays: list[np.ndarray]) -> Tensor:
             return send(torch.from_numpy(np.concatenate(arrays)), device)
 
-        self.segments, self.contexts = segments, contexts or [None] * len(segments)  # the memory before each
+        self.segments, self.preceding = segments, preceding or [Preceding()] * len(segments)
         self.even = even  # whether every head keeps as many cells
+        self.is_exact = is_exact  # whether the oracle scores the cells
         self.first_slots = send(torch.tensor([s.first_slot for s in segments]), device)
         self.tokens = Packing([len(s.ids) for s in segments], device)
         self.slots = Packing([s.slots for s in segments], device)
@@ -44,13 +56,13 @@ class SegmentBatch:
         self.segment_of_token = packed([np.full(len(s.ids), number) for number, s in enumerate(segments)])
         blocks = [np.repeat(np.arange(s.slots), np.diff(s.edges)) if s.blocks is None else s.blocks for s in segments]
         firsts = accumulate(self.slots.lengths, initial=0)
-        self.slot_of_token = packed([own + first for own, first in zip(blocks, firsts, strict=False)])
+        self.slot_of_token = packed([numbers + first for numbers, first in zip(blocks, firsts, strict=False)])
         self.centres = self.block_sum(self.offsets) / (ends - starts)
         pictures = [s.embeddings for s in segments if s.embeddings is not None]
         self.picture = torch.cat(pictures).to(device) if pictures else None  # no batch mixes pictures with text
-        own_block = self.tokens.pad(self.ranks[self.slot_of_token], -1)
+        block_of_token = self.tokens.pad(self.ranks[self.slot_of_token], -1)
         # (segments, slots, tokens)
-        self.in_block = own_block[:, None, :] == torch.arange(self.slots.shape[1], device=device)[:, None]
+        self.in_block = block_of_token[:, None, :] == torch.arange(self.slots.shape[1], device=device)[:, None]
 
     @cached_property
     def anchors(self) -> Tensor:

@@ -1,6 +1,6 @@
 """A memory while it is being written, a segment at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..decoder.reader import Reader
 from ..inputs.segments import Segment, Tokens, block_spans
-from ..memory.memory import Memory, Routes, last_tokens
-from .batch import SegmentBatch
+from ..memory.memory import Memory, RecurrentState, Routes, last_tokens
+from .batch import Preceding, SegmentBatch
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class TaughtMemory(Memory):
-    """In training: `lesson`, (2, layers, slots, hidden), is what states the slots should become, and their spreads."""
+class TargetedMemory(Memory):
+    """In training: `targets`, (2, layers, slots, hidden), are the states that the slots should become, and spreads."""
 
-    lesson: Tensor
+    targets: Tensor
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Written:
     slots: Tensor
     routes: Routes | None = None
     recent: Tensor | None = None  # of all their tokens
-    salience: Tensor | None = None
-    lesson: Tensor | None = None
+    states: Sequence[RecurrentState] = ()  # at the end of each
+    targets: Tensor | None = None
 
     def by_segment(self, batch: SegmentBatch, width: Callable[[Segment], int]) -> list["Written"]:
         widths, nothing = list(map(width, batch.segments)), [None] * len(batch.segments)
@@ -36,72 +37,75 @@ class Written:
             self.slots.split(widths, dim=-2),
             nothing if self.routes is None else self.routes.split(widths),
             nothing if self.recent is None else self.recent.split(batch.tokens.lengths, dim=-2),
-            [torch.from_numpy(np.maximum.reduceat(own.salience, own.edges[:-1])) for own in batch.segments],
-            nothing if self.lesson is None else self.lesson.split(widths, dim=-2),
+            [self.states[at : at + 1] for at in range(len(widths))],
+            nothing if self.targets is None else self.targets.split(widths, dim=-2),
         )
         return [Written(*piece) for piece in zip(*pieces, strict=True)]
 
 
 class Draft:
-    """Slots go straight into a tensor of the whole memory's size, so that writing takes little more than that."""
+    """Slots go straight into a tensor of the whole memory's size, so that writing takes little more than that.
+
+    `reader` is that of the decoder which will read the memory.
+    """
 
     def __init__(
-        self,
-        tokens: Tokens,
-        segments: list[Segment],
-        width: Callable[[Segment], int],
-        identity: tuple[str, str],
-        dtype: torch.dtype,
-        window: int,
+        self, tokens: Tokens, segments: list[Segment], width: Callable[[Segment], int], reader: Reader
     ) -> None:
-        self.tokens, self.segments, self.identity, self.dtype, self.window = tokens, segments, identity, dtype, window
-        self.width = sum(map(width, segments))
+        self.tokens, self.segments, self.reader, self.width = tokens, segments, reader, sum(map(width, segments))
         self.slots: Any = None
-        self.recent: list[Tensor] = []
         self.edges = [0]  # in `slots`, of the segments written so far
+        self.tokens_written = 0
         self.routes: list[Any] = []
-        self.salience: list[Any] = []
-        self.lessons: list[Tensor] = []
+        self.salience: list[Tensor] = []
+        self.targets: list[Tensor] = []
+        self.recent: Tensor | None = None
+        self.state: RecurrentState = {}
 
     def add(self, piece: Written) -> None:
         """The next segment."""
+        segment, dtype = self.segments[len(self.routes)], self.reader.decoder.dtype
+        *shape, width, size = piece.slots.shape
         if self.slots is None:
-            self.slots = piece.slots.new_empty(
-                *piece.slots.shape[:-2], self.width, piece.slots.shape[-1], dtype=self.dtype
-            )
-        self.edges.append(self.edges[-1] + piece.slots.shape[-2])
-        self.slots[..., self.edges[-2] : self.edges[-1], :] = piece.slots
+            self.slots = piece.slots.new_empty(*shape, self.width, size, dtype=dtype)
+        self.slots[..., self.edges[-1] : self.edges[-1] + width, :] = piece.slots
+        self.edges.append(self.edges[-1] + width)
+        self.tokens_written += len(segment.ids)
         self.routes.append(piece.routes)
-        self.salience.append(piece.salience)
-        if piece.lesson is not None:
-            self.lessons.append(piece.lesson)
+        self.salience.append(torch.from_numpy(np.maximum.reduceat(segment.salience, segment.edges[:-1])))
+        if piece.targets is not None:
+            self.targets.append(piece.targets)
         if piece.recent is not None:
-            self.recent = [last_tokens([*self.recent, piece.recent.to(self.dtype)], self.window)]
+            earlier = [] if self.recent is None else [self.recent]
+            self.recent = last_tokens([*earlier, piece.recent.to(dtype)], self.reader.architecture.recent_tokens)
+        for state in piece.states:  # they are views of the whole batch's
+            self.state = {name: tensor.to(self.slots.device, copy=True) for name, tensor in state.items()}
 
-    def latest(self, slots: int) -> Memory | None:
-        """The last segments written that fit in `slots`, as a memory without gradients or spans."""
+    def preceding(self, slots: int) -> Preceding:
+        """For the next segment. Its memory holds the last segments that fit in `slots`, without gradients or spans."""
         first = done = len(self.routes)
         while first and self.segments[done].first_slot - self.segments[first - 1].first_slot <= slots:
             first -= 1
         if first == done:
-            return None
+            return Preceding(None, self.state, self.tokens_written)
         chosen, routes = self.segments[first:done], Routes.join(self.routes[first:])
         gates = None if routes.gates is None else routes.gates.detach()
         routes = replace(routes, places=routes.places - chosen[0].first_slot, gates=gates)
-        salience, pool = (
+        salience, cells = (
             torch.cat(self.salience[first:]),
             self.slots.detach()[..., self.edges[first] : self.edges[-1], :],
         )
-        return self._memory(pool, salience, [(0, 0)] * len(salience), sum(len(own.ids) for own in chosen), routes)
+        memory = self._memory(cells, salience, [(0, 0)] * len(salience), sum(len(x.ids) for x in chosen), routes)
+        return Preceding(memory, self.state, self.tokens_written)
 
     def finish(self) -> Memory:
         spans, routes = block_spans(self.tokens, self.segments), self.routes[0] and Routes.join(self.routes)
-        return self._memory(self.slots, torch.cat(self.salience), spans, len(self.tokens.ids), routes)
+        memory = self._memory(self.slots, torch.cat(self.salience), spans, len(self.tokens.ids), routes)
+        return TargetedMemory(**vars(memory), targets=torch.cat(self.targets, dim=-2)) if self.targets else memory
 
     def _memory(self, slots: Tensor, salience: Tensor, spans: Any, tokens: int, routes: Routes | None) -> Memory:
-        fields = slots, salience, spans, tokens, *self.identity, routes
-        if self.lessons:
-            return TaughtMemory(*fields, lesson=torch.cat(self.lessons, dim=-2))
-        if not self.recent:
-            return Memory(*fields)
-        return Memory(*fields, recent=self.recent[0][..., -tokens:, :], window=self.window)
+        reader, is_kv = self.reader, slots.dim() > 2
+        memory = Memory(slots, salience, spans, tokens, reader.name, reader.fingerprint, routes, state=self.state)
+        if self.recent is not None:
+            memory = replace(memory, recent=self.recent[..., -tokens:, :], window=reader.architecture.recent_tokens)
+        return replace(memory, position=len(reader.layout.sink)) if is_kv and not reader.can_move else memory

@@ -18,7 +18,7 @@ class AnchoredWriter(Writer):
 
     def __init__(self, config: PicCompressorConfig, source: Reader, target: Reader) -> None:
         super().__init__(config, source, target, count_layers(config, source, SHALLOW_LAYERS))
-        self.converter = Converter(source.model.config.hidden_size, target.model.config.hidden_size, corrects=True)
+        self.converter = Converter(source.architecture.embedding_size, target.architecture.embedding_size, True)
 
     def forward(self, batch: SegmentBatch) -> Written:
         states = self.read_memory_tokens(batch, self.read_segments(batch, self.depth))
@@ -36,10 +36,10 @@ class PlainWriter(Writer):
     """Learned memory tokens follow the segment, and their converted last states are the whole slots."""
 
     def __init__(self, config: PicCompressorConfig, source: Reader, target: Reader) -> None:
-        super().__init__(config, source, target, count_layers(config, source, len(source.stack.layers)))
-        sizes = source.model.config
-        self.converter = Converter(sizes.hidden_size, target.model.config.hidden_size, corrects=False)
-        self.memory_token = nn.Parameter(torch.randn(config.segment_size, sizes.hidden_size) * sizes.initializer_range)
+        super().__init__(config, source, target, count_layers(config, source, source.architecture.depth))
+        size, spread = source.architecture.embedding_size, getattr(source.config, "initializer_range", 0.02)
+        self.converter = Converter(size, target.architecture.embedding_size, corrects=False)
+        self.memory_token = nn.Parameter(torch.randn(config.segment_size, size) * spread)
 
     def forward(self, batch: SegmentBatch) -> Written:
         return Written(self.converter(self.read_memory_tokens(batch, self.read_segments(batch, self.depth))))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..attention.transfers import send
+from ..memory.shrinking import best
 from .batch import SegmentBatch
 
 CANDIDATES = 2  # training weighs this many cells for each one that is kept
@@ -40,13 +41,6 @@ def choose(batch: SegmentBatch, scores: Tensor, soft: bool) -> tuple[Tensor, Ten
 
 def candidate_slots(tokens: int, slots: int) -> int:
     return min(tokens, CANDIDATES * slots)
-
-
-def best(scores: Tensor, counts: Tensor) -> Tensor:
-    """Marks the `counts[r]` highest scores of each row. The earlier of two equal scores wins."""
-    order = scores.argsort(dim=1, descending=True, stable=True)
-    is_early = torch.arange(scores.shape[1], device=scores.device) < counts[:, None]
-    return torch.zeros_like(is_early).scatter_(1, order, is_early)
 
 
 def noise(batch: SegmentBatch, heads: int) -> Tensor:

@@ -16,25 +16,23 @@ class PooledWriter(Writer):
     """Slots are made from each layer's input, so memory tokens stop at the last layer's door."""
 
     def __init__(self, config: PicCompressorConfig, source: Reader, target: Reader) -> None:
-        layers, sizes = source.stack.layers, source.model.config
-        if source.stack.sliding:
-            raise ValueError(f"{source.name} has sliding layers, whose kv memories need form='selected'.")
+        layers = source.architecture.compressed
+        if len(layers) < source.architecture.depth or source.architecture.recurrent:
+            raise ValueError(f"Not every layer of {source.name} has full attention, so it needs form='selected'.")
         super().__init__(config, source, target, depth=len(layers), adapted=len(layers) - 1)
-        shape = sizes.hidden_size, sizes.num_key_value_heads, layers[0].head_size, config.correction_rank
+        shape = source.config.hidden_size, layers[0].kv_heads, layers[0].head_size, config.correction_rank
         self.writers = nn.ModuleList(Pooler(*shape) for _ in layers)
 
     def forward(self, batch: SegmentBatch) -> Written:
         token_inputs: list[Tensor] = []
         memory_inputs: list[Tensor] = []
         cache = self.read_segments(batch, observe=lambda layer, hidden, inputs: token_inputs.append(inputs))
-        states = SegmentStates(cache, batch, self.reader.stack.layers, self.sink_width)
+        states = SegmentStates(cache, batch, self.sink_width)
         self.read_memory_tokens(batch, cache, lambda layer, hidden, inputs: memory_inputs.append(inputs), False)
-        slots = [
-            pool(batch, states.take_all(at).permute(2, 1, 0, 3), token_inputs[at], memory_inputs[at]).permute(
-                2, 1, 0, 3
-            )
-            for at, pool in enumerate(self.writers)
-        ]
+        slots = []
+        for at, (layer, pool) in enumerate(zip(self.reader.architecture.compressed, self.writers, strict=True)):
+            by_token = states.take_all(layer).permute(2, 1, 0, 3)
+            slots.append(pool(batch, by_token, token_inputs[at], memory_inputs[at]).permute(2, 1, 0, 3))
         return Written(torch.stack(slots))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..attention.architecture import AttentionLayer
 from ..attention.transfers import send, sort_into_runs
 from ..configuration_pic import PicCompressorConfig
 from ..decoder.fingerprint import same_decoder
@@ -24,6 +25,7 @@ from .base import SHALLOW_LAYERS, Writer, count_layers
 from .batch import RMS_EPSILON, SegmentBatch, unit_rms
 from .draft import Written
 from .gates import candidate_slots, choose
+from .oracle import Oracle
 from .segment_states import SegmentStates
 
 FEATURES = 5
@@ -33,9 +35,9 @@ EVEN_STRENGTH = 1.5  # even heads lose more, and are corrected further
 class SelectedWriter(Writer):
     def __init__(self, config: PicCompressorConfig, source: Reader, target: Reader) -> None:
         super().__init__(config, source, target, count_layers(config, source, SHALLOW_LAYERS))
-        layers, base = source.stack.layers, source.model.config
-        heads = base.num_key_value_heads, layers[0].head_size
-        sizes = base.hidden_size, len(source.stack.compressed), *heads, 2 * config.correction_rank
+        layers = source.architecture.compressed
+        heads = layers[0].kv_heads, layers[0].head_size
+        sizes = source.config.hidden_size, len(layers), *heads, 2 * config.correction_rank
         self.selector = Selector(*sizes)
         self.picture_selector = Selector(*sizes) if source.layout.vision else None
 
@@ -53,13 +55,13 @@ class SelectedWriter(Writer):
 
     def forward(self, batch: SegmentBatch) -> Written:
         selector: Any = self.selector if batch.picture is None else self.picture_selector
-        stack = self.reader.stack
+        compressed, sliding = self.reader.architecture.compressed, self.reader.architecture.sliding
         token_codes: list[Tensor] = []
         layers, heads = selector.head_score.shape
-        cache = self.read_segments(batch, observe=selector.token_encoder(stack.compressed, token_codes))
-        states = SegmentStates(cache, batch, stack.layers, self.sink_width)
+        cache = self.read_segments(batch, observe=selector.token_encoder(compressed, token_codes))
+        states = SegmentStates(cache, batch, self.sink_width)
         codes = torch.stack(token_codes) + selector.memory_codes(batch, self.read_memory_tokens(batch, cache))
-        scores = selector.scores(batch, codes[..., :heads])
+        scores = self.exact_scores(batch) if batch.is_exact else selector.scores(batch, codes[..., :heads])
         kept, gates = choose(batch, scores, self.is_soft)
         count = layers * heads * sum(map(self.width, batch.segments))
         tokens, owners = kept.nonzero_static(size=count).unbind(1)  # in the text's order
@@ -68,17 +70,27 @@ class SelectedWriter(Writer):
         ratios = torch.tensor([len(segment.ids) / segment.slots for segment in batch.segments], dtype=scores.dtype)
         ratios = send(ratios, rows.device)[rows]
         strengths = strength(ratios) * (EVEN_STRENGTH if batch.even else 1)
-        cells = selector.cells(states, stack.compressed, codes[..., heads:], strengths, tokens, owners)
-        recent = torch.stack([states.take_all(layer) for layer in stack.sliding]) if stack.sliding else None
+        cells = selector.cells(states, compressed, codes[..., heads:], strengths, tokens, owners)
+        recent = torch.stack([states.take_all(layer) for layer in sliding]) if sliding else None
 
         def deal(numbers: Tensor) -> Tensor:
             """Cells fill the (layers, heads, slots) pool in turn. Only `routes` says which head each belongs to."""
             return numbers.unflatten(0, (-1, layers, heads)).movedim(0, 2)
 
         places = (batch.first_slots[rows] + ((batch.offsets + 0.5) / ratios - 0.5))[tokens]
-        own_gates = None if gates is None else deal(gates[tokens, owners])
-        routes = Routes(deal(owners).short(), deal(places), deal(scores.detach()[tokens, owners]).half(), own_gates)
-        return Written(deal(cells).permute(0, 3, 1, 2, 4), routes, recent)
+        kept_gates = None if gates is None else deal(gates[tokens, owners])
+        routes = Routes(deal(owners).short(), deal(places), deal(scores.detach()[tokens, owners]).half(), kept_gates)
+        return Written(deal(cells).permute(0, 3, 1, 2, 4), routes, recent, states.recurrent)
+
+    def exact_scores(self, batch: SegmentBatch) -> Tensor:
+        """(tokens, layers × heads), from the oracle. Each segment's are centred, as the selector's are."""
+        if batch.picture is not None:
+            raise ValueError('method="exact" has the decoder repeat a text, so it takes no image.')
+        oracle = Oracle(self.reader)
+        if max(batch.tokens.lengths) > oracle.longest:
+            raise ValueError(f'method="exact" reads a segment twice, so segment_size can be at most {oracle.longest}.')
+        worths = [oracle(segment.ids.tolist())[1] for segment in batch.segments]
+        return torch.cat([(worth - worth.mean()).transpose(0, 1).flatten(1) for worth in worths])
 
 
 def token_features(batch: SegmentBatch) -> Tensor:
@@ -123,9 +135,10 @@ class Selector(nn.Module):
         self.up = nn.Parameter(torch.zeros(layers, rank, heads * 2 * head_size))
         self.scale, self.shift = (nn.Parameter(torch.zeros(layers * heads, 2, head_size)) for _ in range(2))
 
-    def token_encoder(self, layers: Sequence[int], codes: list[Tensor]) -> Observer:
+    def token_encoder(self, layers: Sequence[AttentionLayer], codes: list[Tensor]) -> Observer:
         """Adds the input of each of `layers` to `codes` as (tokens, heads + rank), and keeps no whole state."""
-        weights = dict(zip(layers, torch.cat([self.token_score, self.token_down], dim=1).unbind(), strict=True))
+        matrices = torch.cat([self.token_score, self.token_down], dim=1).unbind()
+        weights = {layer.index: matrix for layer, matrix in zip(layers, matrices, strict=True)}
         has_gradients = torch.is_grad_enabled()
 
         def encode(layer: int, hidden: Tensor, inputs: Tensor) -> None:
@@ -153,7 +166,7 @@ class Selector(nn.Module):
     def cells(
         self,
         held: SegmentStates,
-        layers: Sequence[int],
+        layers: Sequence[AttentionLayer],
         codes: Tensor,
         strengths: Tensor,
         tokens: Tensor,
@@ -165,8 +178,8 @@ class Selector(nn.Module):
         counts = starts[::heads].diff().tolist()
         adjustments = torch.stack([self.scale, self.shift], dim=1).split(heads)
         cells = []
-        for at, (own, code, up) in enumerate(zip(order.split(counts), codes.unbind(), self.up.unbind(), strict=True)):
-            token, head = tokens[own], owners[own] % heads
+        for at, (kept, code, up) in enumerate(zip(order.split(counts), codes.unbind(), self.up.unbind(), strict=True)):
+            token, head = tokens[kept], owners[kept] % heads
             states = held.take(layers[at], token, head)
             low_rank = (code @ up).view(-1, *states.shape[1:]).index_select(0, token * heads + head)
             scale, shift = adjustments[at].index_select(0, head).unbind(1)

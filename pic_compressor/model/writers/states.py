@@ -37,7 +37,7 @@ class StateWriter(Writer):
 
     def __init__(self, config: PicCompressorConfig, source: Reader, target: Reader) -> None:
         super().__init__(config, source, target, count_layers(config, source, SHALLOW_LAYERS))
-        hidden, depth = source.model.config.hidden_size, len(source.stack.layers)
+        hidden, depth = source.config.hidden_size, source.architecture.depth
         deepest = min(round(DEEPEST * depth), depth - 1)
         self.read_layers = sorted({round(at * deepest / (READ_LAYERS - 1)) for at in range(READ_LAYERS)})
         self.middle = min(sum(at < MIDDLE * depth - 0.5 for at in self.read_layers), len(self.read_layers) - 1)
@@ -58,7 +58,7 @@ class StateWriter(Writer):
         standard, spreads = _standardised(batch, states)
         wanted = states[self.middle :, anchors]
         start = self._settled(batch, size * (wanted[0] + WORD_SHARE * standard[0, anchors]), wanted)
-        dtype = self.target.model.dtype
+        dtype = self.target.decoder.dtype
         learned = F.linear(self._features(batch, standard).to(dtype), self.direct.to(dtype)) + self.shift
         converted = self.converter(self.read_memory_tokens(batch, cache))
         slots = start * (1 + self.gain) + size * (LEARNED_SCALE * learned + CONVERTED_SCALE * converted)
@@ -66,10 +66,10 @@ class StateWriter(Writer):
         slots = torch.where(is_whole[batch.segment_of_token[anchors], None], self.embed(batch)[anchors], slots)
         if not (self.training and torch.is_grad_enabled()):
             return Written(slots)
-        return Written(slots, lesson=torch.stack([wanted, spreads[self.middle :, batch.segment_of_token[anchors]]]))
+        return Written(slots, targets=torch.stack([wanted, spreads[self.middle :, batch.segment_of_token[anchors]]]))
 
     @property
-    def taught_layers(self) -> list[int]:
+    def target_layers(self) -> list[int]:
         return self.read_layers[self.middle :]
 
     def _chosen(self, states: list[Tensor]) -> Tensor:
@@ -81,9 +81,10 @@ class StateWriter(Writer):
         reader, read = self.reader, list[Tensor]()
         for _ in range(ROUNDS):
             read.clear()
-            cache = reader.prefill([[reader.layout.sink]] * len(batch.segments), refresh=False)
-            run, depth = Pass(cache, batch.slots, self.sink_width + batch.ranks), self.read_layers[-1] + 1
-            reader.run(run, slots.to(reader.model.dtype), batch.ids[:0], lambda _, x, __: read.append(x), depth=depth)
+            cache = reader.prefill([[reader.layout.sink]] * len(batch.segments))
+            forward = Pass(cache, batch.slots, self.sink_width + batch.ranks, wanted=batch.ids[:0])
+            forward.depth, forward.observe = self.read_layers[-1] + 1, lambda _, hidden, __: read.append(hidden)
+            reader.run(forward, slots)
             made = self._chosen(read)[self.middle :]
             slots = slots + ROUND_STEP * (wanted * made.square().mean(dim=-1, keepdim=True).sqrt() - made).mean(dim=0)
         return slots
@@ -95,7 +96,7 @@ class StateWriter(Writer):
         weights = batch.block_softmax(batch.salience / 2)[:, None]
         pooled = batch.block_sum((weights * standard).transpose(0, 1)).transpose(0, 1)
         features = [
-            (mix * own).sum(dim=0) for mix, own in zip(mixes, (*[standard[:, anchors]] * 2, pooled), strict=True)
+            (mix * states).sum(dim=0) for mix, states in zip(mixes, (*[standard[:, anchors]] * 2, pooled), strict=True)
         ]
         features[-1] = features[-1] * batch.block_sum(weights.square()).rsqrt()
         dropped, reach = words * is_dropped, max(map(abs, NEIGHBOURS))

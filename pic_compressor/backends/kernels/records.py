@@ -43,10 +43,10 @@ class Job(NamedTuple):
     shares: int  # the number of the cache's `shared`
     firsts: int  # (rows + 1,) int64: each row's first token
     contexts: int  # (rows, shares) int64
-    own: int  # (layers, 3) int64: the buffers of keys and of values, and their capacity
+    buffers: int  # (layers, 3) int64: the buffers of keys and of values, and their capacity
     shared: int  # (shares, layers, PageTable's fields) int64
     layers: int
-    own_positions: int  # (rows, columns + longest)
+    column_positions: int  # (rows, columns + longest)
     positions: int  # (tokens,)
     hidden: int  # (tokens, hidden), changed in place
     inputs: int  # (tokens, hidden): `hidden` normalised for attention
@@ -65,15 +65,15 @@ class Job(NamedTuple):
 
 
 class PageTable(NamedTuple):
-    """One layer's `Pages`. Keys and values are float32 or, with `bits` of 8 or 4, codes."""
+    """One layer's `Pages`. Keys and values are float32 or, with `bits` of 8 or 4, codes. An absent array is at 0."""
 
-    pages: int
     cells: int  # in each page
-    step: int  # from one page's keys or values to the next one's
     keys: int
     values: int
-    owners: int
     positions: int
+    pages: int
+    step: int  # from one page's keys or values to the next one's
+    owners: int
     bias: int
     bits: int
     steps: int  # these two as in `PageLevels`

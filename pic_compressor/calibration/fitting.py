@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,18 +10,21 @@ from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .decoder.branches import Tree
+from ..model.configuration_pic import PicCompressorConfig
+from ..model.decoder.branches import Tree
+from ..model.hub.card import record_stage, round_weights
+from ..model.inputs.pixels import is_image
+from ..model.inputs.segments import segment_edges
+from ..model.inputs.vision import Picture
+from ..model.memory.tensor_file import read_tensors, write_tensors
+from ..model.modeling_pic import PicCompressorModel
+from ..model.writers.oracle import Oracle
 from .drawings import draw
 from .focus_heads import find_focus_heads
-from .hub.card import record_stage, round_weights
-from .inputs.pixels import is_image
-from .inputs.segments import segment_edges
-from .inputs.vision import Picture
-from .memory.tensor_file import read_tensors, write_tensors
-from .oracle import Oracle
 from .samples import OPENINGS, Progress, write_samples
 
 CALIBRATION_VERSION = 2  # raise it when the method changes, so that no stale result is reused
@@ -38,7 +42,31 @@ WRITING_COST, FOCUS_COST = 0.6, 0.1  # of writing the samples and of finding the
 RIDGES = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)  # for each token
 
 
-def calibrate(model: Any, data: Any = None) -> None:
+def calibrated_model(
+    model_class: type[PicCompressorModel],
+    decoder: str | os.PathLike[str] | PreTrainedModel,
+    data: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
+    revision: str | None,
+    options: dict[str, Any],
+) -> PicCompressorModel:
+    """`PicCompressorModel.from_decoder`, whose arguments these are."""
+    loaded = decoder if isinstance(decoder, nn.Module) else None
+    name = os.fspath(decoder) if loaded is None else getattr(loaded, "name_or_path", "")
+    if not name and tokenizer is None:
+        raise ValueError("This decoder was not loaded from a folder or the Hub, so give its tokenizer too.")
+    given = PicCompressorConfig.take_fields(options)
+    settings = CALIBRATED_SETTINGS | given
+    config = PicCompressorConfig(base_model=name or type(loaded).__name__, base_revision=revision, **settings)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = model_class(config, loaded, tokenizer, **options)
+    model.config.update(VISION_SETTINGS | given if model.layout.vision else {})
+    calibrate(model, data)
+    return model
+
+
+def calibrate(model: PicCompressorModel, data: Any = None) -> None:
     """Fit an untrained model's scores on about 8,000 tokens of `data`, or of text that its decoder writes.
 
     A vision-language model also takes the images among `data`, or else drawn ones.
@@ -72,18 +100,18 @@ def _is_picture(item: Any) -> bool:
     return is_image(item) or isinstance(item, Picture)
 
 
-def _apply(model: Any, fitted: dict[str, Tensor]) -> None:
+def _apply(model: PicCompressorModel, fitted: dict[str, Tensor]) -> None:
     model.compressor.load_state_dict(fitted, strict=False)
     round_weights(model)
 
 
-def _cache_file(model: Any, samples: list[list[int]] | None, pictures: list[Picture]) -> Path:
+def _cache_file(model: PicCompressorModel, samples: list[list[int]] | None, pictures: list[Picture]) -> Path:
     data = [samples, [picture.digest for picture in pictures]]
     key = json.dumps([CALIBRATION_VERSION, model.fingerprint, model.layout.sink, model.layout.turn_end, data])
     return cached_assets_path("brillm-pic", subfolder="calibrations") / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def _cut_samples(model: Any, texts: Sequence[str]) -> list[list[int]]:
+def _cut_samples(model: PicCompressorModel, texts: Sequence[str]) -> list[list[int]]:
     """Pieces from all over the texts. Only as much is tokenised as may be needed."""
     span = 8 * SAMPLE_TOKENS  # characters
     runs = [(text, at) for text in map(_check_text, texts) for at in range(0, len(text), span)]
@@ -108,7 +136,7 @@ def _check_text(text: Any) -> str:
     return text
 
 
-def _fit(model: Any, samples: list[list[int]] | None) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _fit(model: PicCompressorModel, samples: list[list[int]] | None) -> tuple[dict[str, Tensor], dict[str, str]]:
     judged = sum(map(len, samples)) if samples else SAMPLES * SAMPLE_TOKENS
     total = judged * (1 + FOCUS_COST + (0 if samples else WRITING_COST))
     shape = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
@@ -125,7 +153,7 @@ def _fit(model: Any, samples: list[list[int]] | None) -> tuple[dict[str, Tensor]
     return fitted, {"tokens": str(regression.tokens), "focus_heads": json.dumps(model.config.focus_heads)}
 
 
-def _fit_pictures(model: Any, pictures: list[Picture]) -> dict[str, Tensor]:
+def _fit_pictures(model: PicCompressorModel, pictures: list[Picture]) -> dict[str, Tensor]:
     """A picture cannot be repeated, so its cells are judged by the decoder's own description and transcript of it."""
     if not pictures:
         return {}
@@ -138,11 +166,11 @@ def _fit_pictures(model: Any, pictures: list[Picture]) -> dict[str, Tensor]:
     return _apply_regression(model, "picture_selector", regression)
 
 
-def _apply_regression(model: Any, selector: str, regression: "Regression") -> dict[str, Tensor]:
+def _apply_regression(model: PicCompressorModel, selector: str, regression: "Regression") -> dict[str, Tensor]:
     weights, means = regression.solve()
-    unused = torch.zeros_like(model.compressor.selector.shared_score)
-    own = {"token_score": weights.half(), "head_score": (means - means.mean()).half(), "shared_score": unused}
-    _apply(model, fitted := {f"{selector}.{name}": tensor for name, tensor in own.items()})
+    unused = torch.zeros_like(model.compressor.get_parameter("selector.shared_score"))
+    scores = {"token_score": weights.half(), "head_score": (means - means.mean()).half(), "shared_score": unused}
+    _apply(model, fitted := {f"{selector}.{name}": tensor for name, tensor in scores.items()})
     return fitted
 
 
@@ -155,7 +183,7 @@ class Regression:
 
     def add(self, inputs: Tensor, targets: Tensor) -> None:
         """(layers, tokens, hidden) and (layers, tokens, heads)"""
-        x, y = (own - own.mean(dim=1, keepdim=True) for own in (inputs, targets))
+        x, y = (rows - rows.mean(dim=1, keepdim=True) for rows in (inputs, targets))
         terms = [x.mT @ x, x.mT @ y, y.square().sum(dim=(1, 2)), targets.sum(dim=1)]
         self.sums = [total.add_(term) for total, term in zip(self.sums, terms, strict=True)] if self.sums else terms
         self.tokens += inputs.shape[1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model.attention.pages import HIDDEN
+from ...model.attention.pages import HIDDEN
 from .arithmetic import clear, copy, exp, find_turn, rotate
 from .products import LINE, ROWS, tile
 from .records import Job, PageTable, Weights
@@ -36,7 +36,7 @@ CELLS_AHEAD = 16
 TABLE_FIELDS = len(PageTable._fields)
 
 
-class Desk(NamedTuple):
+class Workspace(NamedTuple):
     """A thread's arrays."""
 
     asked: int  # the number of queries
@@ -56,18 +56,18 @@ class Desk(NamedTuple):
 
 
 @kernel
-def _desk(at: int, count: int, size: int) -> Desk:
+def _workspace(at: int, count: int, size: int) -> Workspace:
     room = -(-count // LANES) * LANES
     totals = at + 2 * room * size
     peaks = totals + room * LANES
     keys, block = peaks + 2 * room, LANES * size
     bias = keys + 3 * block
     arrays = keys, keys + block, keys + 2 * block, bias, bias + LANES, bias + 2 * LANES, bias + (2 + ROWS) * LANES
-    return Desk(count, size, at, at + room * size, totals, peaks, peaks + room, *arrays)
+    return Workspace(count, size, at, at + room * size, totals, peaks, peaks + room, *arrays)
 
 
-def desk_words(group: int, size: int) -> int:
-    return _desk(0, max(QUERIES, group), size).turn + 4 * size
+def workspace_words(group: int, size: int) -> int:
+    return _workspace(0, max(QUERIES, group), size).turn + 4 * size
 
 
 @kernel
@@ -76,39 +76,39 @@ def block_tokens(w: Weights) -> int:
 
 
 @kernel
-def _read_gathered(desk: Desk, cells: int) -> None:
-    size = desk.size
+def _read_gathered(space: Workspace, cells: int) -> None:
+    size = space.size
     for cell in range(cells, LANES):
-        put(desk.positions + cell, math.inf)
-        put(desk.bias + cell, 0)
-        clear(desk.keys + cell * size, size)
+        put(space.positions + cell, math.inf)
+        put(space.bias + cell, 0)
+        clear(space.keys + cell * size, size)
     for cell in range(0, LANES, SIDE):
         for at in range(0, size, SIDE):
-            transpose(desk.turned + at * LANES + cell, LANES, desk.keys + cell * size + at, size)
-    earliest = -largest(0 - load(desk.positions))
-    for first in range(0, desk.asked, ROWS):
-        rows = min(ROWS, desk.asked - first)
-        if get(desk.asking + first + rows - 1) < earliest:
+            transpose(space.turned + at * LANES + cell, LANES, space.keys + cell * size + at, size)
+    earliest = -largest(0 - load(space.positions))
+    for first in range(0, space.asked, ROWS):
+        rows = min(ROWS, space.asked - first)
+        if get(space.asking + first + rows - 1) < earliest:
             continue
         for row in range(ROWS):
-            store(desk.logits + row * LANES, load(desk.bias))
-        tile(desk.logits, LANES, desk.queries + first * size, size, desk.turned, LANES, size)
+            store(space.logits + row * LANES, load(space.bias))
+        tile(space.logits, LANES, space.queries + first * size, size, space.turned, LANES, size)
         for row in range(rows):
-            query, own = first + row, desk.logits + row * LANES
-            logits = where_above(load(desk.positions), get(desk.asking + query), HIDDEN, load(own))
-            totals, peak = load(desk.totals + query * LANES), get(desk.peaks + query)
+            query, scores = first + row, space.logits + row * LANES
+            logits = where_above(load(space.positions), get(space.asking + query), HIDDEN, load(scores))
+            totals, peak = load(space.totals + query * LANES), get(space.peaks + query)
             highest = largest(logits)
             if highest > peak:
                 shrink, peak = exp(copies(peak - highest)), highest
-                put(desk.peaks + query, peak)
+                put(space.peaks + query, peak)
                 totals = totals * shrink
-                for at in range(desk.read + query * size, desk.read + (query + 1) * size, LANES):
+                for at in range(space.read + query * size, space.read + (query + 1) * size, LANES):
                     store(at, load(at) * shrink)
             weights = exp(logits - peak)
-            store(own, weights)
-            store(desk.totals + query * LANES, totals + weights)
+            store(scores, weights)
+            store(space.totals + query * LANES, totals + weights)
         for at in range(0, size, LANES):
-            tile(desk.read + first * size + at, size, desk.logits, LANES, desk.values + at, size, cells)
+            tile(space.read + first * size + at, size, space.logits, LANES, space.values + at, size, cells)
 
 
 @kernel
@@ -120,9 +120,9 @@ def _decode(target: int, codes: int, bits: int, step: float, means: int, size: i
 
 
 @kernel
-def _gather(desk: Desk, held: int, pages: PageTable, page: int, part: int, parts: int, frequencies: int) -> int:
+def _gather(space: Workspace, held: int, pages: PageTable, page: int, part: int, parts: int, frequencies: int) -> int:
     """Add a part of the page's cells to the `held` ones, reading them whenever there are enough."""
-    size, latest = desk.size, get(desk.asking + desk.asked - 1)
+    size, latest = space.size, get(space.asking + space.asked - 1)
     words = size * pages.bits // 32
     for cell in range(pages.cells * part // parts, pages.cells * (part + 1) // parts):
         spot, offset = page * pages.cells + cell, page * pages.step + cell * words
@@ -132,7 +132,7 @@ def _gather(desk: Desk, held: int, pages: PageTable, page: int, part: int, parts
         for line in range(offset + CELLS_AHEAD * size, offset + CELLS_AHEAD * size + words, LINE):
             prefetch(pages.keys + line)
             prefetch(pages.values + line)
-        key, value = desk.keys + held * size, desk.values + held * size
+        key, value = space.keys + held * size, space.values + held * size
         if pages.bits == 32:
             copy(key, pages.keys + offset, size)
             copy(value, pages.values + offset, size)
@@ -140,22 +140,52 @@ def _gather(desk: Desk, held: int, pages: PageTable, page: int, part: int, parts
             means = pages.frames + page * 4 * size
             _decode(key, pages.keys + offset, pages.bits, get(pages.steps + 2 * spot), means, size)
             _decode(value, pages.values + offset, pages.bits, get(pages.steps + 2 * spot + 1), means + size, size)
-            find_turn(desk.turn, position, frequencies, size, np.float32(1))
-            rotate(key, key, desk.turn, size)
-        put(desk.positions + held, position)
-        put(desk.bias + held, bias)
+            find_turn(space.turn, position, frequencies, size, np.float32(1))
+            rotate(key, key, space.turn, size)
+        put(space.positions + held, position)
+        put(space.bias + held, bias)
         held += 1
         if held == LANES:
-            _read_gathered(desk, held)
+            _read_gathered(space, held)
             held = 0
     return held
 
 
 @kernel
 def _shared_pages(at: int) -> PageTable:
-    f = get_whole
-    layout = f(at), f(at + 2), f(at + 4), f(at + 6), f(at + 8), f(at + 10), f(at + 12), f(at + 14)
-    return PageTable(*layout, f(at + 16), f(at + 18), f(at + 20))
+    return PageTable(
+        cells=get_whole(at),
+        keys=get_whole(at + 2),
+        values=get_whole(at + 4),
+        positions=get_whole(at + 6),
+        pages=get_whole(at + 8),
+        step=get_whole(at + 10),
+        owners=get_whole(at + 12),
+        bias=get_whole(at + 14),
+        bits=get_whole(at + 16),
+        steps=get_whole(at + 18),
+        frames=get_whole(at + 20),
+    )
+
+
+@kernel
+def _row_pages(w: Weights, job: Job, layer: int, row: int, head: int) -> PageTable:
+    """A row's own tokens in one head, as one page."""
+    buffers, columns = job.buffers + 6 * layer, job.columns + job.longest
+    offset = (row * w.kv_heads + head) * get_whole(buffers + 4) * w.size
+    return PageTable(
+        cells=columns,
+        keys=get_whole(buffers) + offset,
+        values=get_whole(buffers + 2) + offset,
+        positions=job.column_positions + row * columns,
+        pages=1,
+        step=0,
+        owners=0,
+        bias=0,
+        bits=32,
+        steps=0,
+        frames=0,
+    )
 
 
 @kernel
@@ -166,38 +196,36 @@ def attend(w: Weights, job: Job, layer: int, row: int, head: int, block: int, pa
     tokens = min(block_tokens(w), get_whole(job.firsts + 2 * row + 2) - first)
     if tokens <= 0:
         return
-    desk = _desk(scratch, tokens * group, size)
-    padded = -(-desk.asked // ROWS) * ROWS
-    clear(desk.queries, padded * size)
-    clear(desk.read, padded * size)
-    clear(desk.totals, desk.asked * LANES)
-    for query in range(desk.asked):
+    space = _workspace(scratch, tokens * group, size)
+    padded = -(-space.asked // ROWS) * ROWS
+    clear(space.queries, padded * size)
+    clear(space.read, padded * size)
+    clear(space.totals, space.asked * LANES)
+    for query in range(space.asked):
         token = first + query // group
         source = job.qkv + (token * (w.heads + 2 * w.kv_heads) + head * group + query % group) * size
         for at in range(0, size, LANES):
-            store(desk.queries + query * size + at, load(source + at) * w.scale)
-        put(desk.peaks + query, HIDDEN / 2)
-        put(desk.asking + query, get(job.positions + token))
+            store(space.queries + query * size + at, load(source + at) * w.scale)
+        put(space.peaks + query, HIDDEN / 2)
+        put(space.asking + query, get(job.positions + token))
 
-    frequencies, columns, own = w.frequencies + layer * w.numbers_step, job.columns + job.longest, job.own + 6 * layer
-    offset = (row * w.kv_heads + head) * get_whole(own + 4) * size
-    keys, values, positions = get_whole(own) + offset, get_whole(own + 2) + offset, job.own_positions + row * columns
-    held = _gather(desk, 0, PageTable(1, columns, 0, keys, values, 0, positions, 0, 32, 0, 0), 0, part, job.parts, 0)
+    frequencies = w.frequencies + layer * w.numbers_step
+    held = _gather(space, 0, _row_pages(w, job, layer, row, head), 0, part, job.parts, frequencies)
     for number in range(job.shares):
         pages = _shared_pages(job.shared + 2 * TABLE_FIELDS * (number * job.layers + layer))
         owner = get_whole(job.contexts + 2 * (row * job.shares + number)) * w.kv_heads + head
         for page in range(pages.pages):
             if get_whole(pages.owners + 2 * page) == owner:
-                held = _gather(desk, held, pages, page, part, job.parts, frequencies)
+                held = _gather(space, held, pages, page, part, job.parts, frequencies)
     if held:
-        _read_gathered(desk, held)
+        _read_gathered(space, held)
 
-    for query in range(desk.asked):
+    for query in range(space.asked):
         token = part * job.tokens + first + query // group
         target = job.partials + (token * w.heads + head * group + query % group) * (size + LINE)
-        copy(target, desk.read + query * size, size)
-        put(target + size, get(desk.peaks + query))
-        put(target + size + 1, total(load(desk.totals + query * LANES)))
+        copy(target, space.read + query * size, size)
+        put(target + size, get(space.peaks + query))
+        put(target + size + 1, total(load(space.totals + query * LANES)))
 
 
 @kernel

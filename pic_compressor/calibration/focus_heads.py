@@ -4,12 +4,11 @@ import random
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import product
-from typing import Any
 
 import torch
 
-from .focus import BIN_TOKENS, Finder
+from ..model.focus import BIN_TOKENS, Finder, usable_heads
+from ..model.modeling_pic import PicCompressorModel
 
 HEADS = 6
 DOCUMENT_TOKENS = 2048
@@ -21,13 +20,13 @@ NEAR_TOKENS = 48
 
 
 @torch.no_grad()
-def find_focus_heads(model: Any, texts: Sequence[str], seed: int = 0) -> list[list[int]]:
+def find_focus_heads(model: PicCompressorModel, texts: Sequence[str], seed: int = 0) -> list[list[int]]:
     """Set `model.config.focus_heads`, and return them. It takes about as long as compressing 3,000 tokens.
 
     A question is some words from one place of a document, out of order. The heads whose attention over the document's
-    memory gathers most at that place are kept, each as [layer, head], the best first. A kv memory for sliding layers
-    holds their cells only of its text's end, so it cannot be read in parts, and gets no heads. Nor does a
-    vision-language model, as a run of an image's slots is no part of it that could stand alone.
+    memory gathers most at that place are kept, each as [layer, head], the best first. A decoder with absolute positions
+    gets no heads. Nor does a vision-language model, as a run of an image's slots is no part of it that could stand
+    alone.
 
     Args:
         texts: any prose, of which about 2,000 tokens are used.
@@ -38,11 +37,11 @@ def find_focus_heads(model: Any, texts: Sequence[str], seed: int = 0) -> list[li
         >>> model.save_pretrained("runs/mine")
     """
     rng, reader = random.Random(seed), model.reader
-    if model.layout.vision or (reader.stack.sliding and model.config.carrier == "kv"):
+    heads = usable_heads(reader, model.config.carrier)
+    if model.layout.vision or not heads:
         return []
     document = _document(model, [texts] if isinstance(texts, str) else texts, rng)
     memory = model.compress(document)
-    heads = list(product(range(len(reader.stack.layers)), range(model.decoder.config.num_attention_heads)))
     finder = Finder(reader, heads, [memory])
 
     words = list(WORD.finditer(document))
@@ -63,7 +62,7 @@ def find_focus_heads(model: Any, texts: Sequence[str], seed: int = 0) -> list[li
     return model.config.focus_heads
 
 
-def _document(model: Any, texts: Sequence[str], rng: random.Random) -> str:
+def _document(model: PicCompressorModel, texts: Sequence[str], rng: random.Random) -> str:
     starts = [(text, at) for text in texts for at in range(0, len(text), PIECE_CHARACTERS)]
     pieces: list[str] = []
     tokens = 0

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
-from .decoder.generation import GREEDY
-from .decoder.insertions import pad_left
+from ..model.decoder.generation import GREEDY
+from ..model.decoder.insertions import pad_left
+from ..model.modeling_pic import PicCompressorModel
 
 OPENINGS = (
     "The town was founded in 1847 by",
@@ -48,7 +50,7 @@ OPENINGS = (
 class Progress(StoppingCriteria):
     """Stops nothing, and counts each step's tokens on a progress bar."""
 
-    def __init__(self, bar: Any, cost: float) -> None:
+    def __init__(self, bar: tqdm, cost: float) -> None:
         self.bar, self.cost = bar, cost
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
@@ -56,7 +58,7 @@ class Progress(StoppingCriteria):
         return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
 
-def write_samples(model: Any, length: int, progress: Progress) -> list[list[int]]:
+def write_samples(model: PicCompressorModel, length: int, progress: Progress) -> list[list[int]]:
     """`length` tokens after each opening: prose, records, code and Chinese, sampled with a fixed seed."""
     start = [model.tokenizer.bos_token_id] if model.layout.sink[0] == model.tokenizer.bos_token_id else []
     openings = [model.layout.ids(opening)[: length // 2] for opening in OPENINGS]

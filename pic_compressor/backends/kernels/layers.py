@@ -1,14 +1,17 @@
-"""Runs layers as `Layer.begin`, `attend` and `Layer.finish` do, with all threads in one call.
+"""Runs the layers of a decoder such as Llama, with all threads in one call.
 
 Each stage is cut into items. A thread takes the next item's ticket, and waits until all items of earlier stages are
 done. So any number of threads finishes the job, and one that comes late or is slow only takes fewer items.
 """
 
-from collections.abc import Callable
-from typing import Any
+import inspect
+from pathlib import Path
 
-from numba import njit, prange
+from numba import prange
 
+from _brillm_pic.compiling import cached_kernel
+
+from ...model.attention.pages import Pages
 from .arithmetic import copy, find_turn, rms_norm, rotate, silu
 from .attention import attend, block_tokens, join_parts
 from .byte_products import CODE_WORDS, GROUP, GROUP_WORDS, multiply_bytes, round_inputs
@@ -23,6 +26,7 @@ CHUNK = 128  # the most tokens in one item of a product
 TOKENS = 16  # in one item of the stages that take a token at a time
 PRODUCT_WORDS = (DEPTH + 2 * CHUNK) * LANES
 TICKETS, DONE = 0, 4 * LINE  # in `Job.counters`
+CONSTANTS = [Path(inspect.getfile(Pages))]  # the files elsewhere whose constants are compiled in
 EARLY_WORDS = 65536  # the most of its panel that a waiting thread fetches
 
 
@@ -94,7 +98,7 @@ def _product(w: Weights, job: Job, stage: int, layer: int, number: int, panel: i
 @kernel
 def _turn_and_keep(w: Weights, job: Job, layer: int, token: int, turn: int) -> None:
     """Turn the token's queries where they lie, and its keys into the cache, beside its values."""
-    size, numbers, own, row = w.size, layer * w.numbers_step, job.own + 6 * layer, 0
+    size, numbers, buffers, row = w.size, layer * w.numbers_step, job.buffers + 6 * layer, 0
     while get_whole(job.firsts + 2 * row + 2) <= token:
         row += 1
     column = job.columns + token - get_whole(job.firsts + 2 * row)
@@ -104,9 +108,9 @@ def _turn_and_keep(w: Weights, job: Job, layer: int, token: int, turn: int) -> N
         if w.has_head_norms:
             rms_norm(states, states, (w.query_norm if head < w.heads else w.key_norm) + numbers, size, w.epsilon)
         if head >= w.heads:
-            offset = ((row * w.kv_heads + head - w.heads) * get_whole(own + 4) + column) * size
-            target = get_whole(own) + offset
-            copy(get_whole(own + 2) + offset, states + w.kv_heads * size, size)
+            offset = ((row * w.kv_heads + head - w.heads) * get_whole(buffers + 4) + column) * size
+            target = get_whole(buffers) + offset
+            copy(get_whole(buffers + 2) + offset, states + w.kv_heads * size, size)
         rotate(target, states, turn, size)
 
 
@@ -184,19 +188,7 @@ def _work_on_head(w: Weights, job: Job, head: int, panels: int, thread: int) -> 
         ticket = count_up(job.counters + TICKETS)
 
 
-def _entry(parallel: bool) -> Callable[[Callable], Any]:
-    """Numba's cache notices changes to this file alone: after editing another, delete `__pycache__`."""
-
-    def define(function: Callable) -> Any:
-        try:
-            return njit(function, cache=True, nogil=True, parallel=parallel)
-        except RuntimeError:  # no folder can be written to
-            return njit(function, nogil=True, parallel=parallel)
-
-    return define
-
-
-@_entry(parallel=False)
+@cached_kernel(CONSTANTS, nogil=True)
 def run_thread(weights: tuple, fields: tuple, is_head: bool, first: int, second: int, thread: int) -> None:
     """The steps `first` to `second`, counted as layer × STAGES + stage; or the head at `first`, of `second` panels."""
     if is_head:
@@ -205,7 +197,7 @@ def run_thread(weights: tuple, fields: tuple, is_head: bool, first: int, second:
         _work(Weights(*weights), Job(*fields), first, second, thread)
 
 
-@_entry(parallel=True)
+@cached_kernel(CONSTANTS, nogil=True, parallel=True)
 def run_threads(weights: tuple, fields: tuple, is_head: bool, first: int, second: int, threads: int) -> None:
     for thread in prange(threads):
         run_thread(weights, fields, is_head, first, second, thread + 0)  # a signed number, as when it runs alone

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..model.decoder.layers import FUSED, Factors, Layer, Stack, by_layer
+from ...model.attention.cache import Factors
+from ...model.attention.rotation import Rotary
+from ...model.decoder.backend import UnsuitedBackend
+from ...model.decoder.modules import Decoder
 from .byte_products import GROUP
 from .layers import panel_words
 from .records import Weights
 from .vectors import LANES
 
 MATRICES = ("qkv", "output", "gate", "up", "down")
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}  # Phi-3's
 STEP_WEIGHTS = 1 << 18  # packed at a time, so that they stay in the processor's cache
-
-
-class InexactWeights(ValueError):
-    """They would change if they were held in 16 bits."""
 
 
 def address(tensor: Tensor) -> int:
@@ -35,19 +35,19 @@ def allocate(words: int) -> Tensor:
 class PackedWeights:
     """Holds the arrays to which `record` and `head` point. Rows of the head past the vocabulary are zero."""
 
-    def __init__(self, stack: Stack, bits: int) -> None:
-        layers: list[Any] = stack.layers
-        head: Any = stack.head
-        first, self.bits, self.vocabulary = layers[0], bits, len(head.weight)
-        matrices, numbers = list(map(_matrices, layers)), list(map(_numbers, layers))
-        *starts, step = accumulate((self._words(own) for own in matrices[0].values()), initial=0)
-        self.panels = allocate(len(layers) * step + self._words([head.weight]))
+    def __init__(self, decoder: Decoder, bits: int) -> None:
+        layers, attention = decoder.layers, decoder.architecture.cached
+        head, gain = decoder.model.get_output_embeddings().weight, decoder.body.rotary_emb.attention_scaling
+        first, self.bits, self.vocabulary = attention[0], bits, len(head)
+        matrices = list(map(_matrices, layers))
+        numbers = [_numbers(layer, x.rotary, gain) for layer, x in zip(layers, attention, strict=True)]
+        *starts, step = accumulate((self._words(parts) for parts in matrices[0].values()), initial=0)
+        self.panels = allocate(len(layers) * step + self._words([head]))
         at = 0
-        for own in (*(matrix for layer in matrices for matrix in layer.values()), [head.weight]):
-            for weight in own:
-                self._pack(weight, self.panels[at : (at := at + self._words([weight]))])
+        for weight in (*(part for layer in matrices for parts in layer.values() for part in parts), head):
+            self._pack(weight, self.panels[at : (at := at + self._words([weight]))])
         self.head, self.head_panels = address(self.panels) + len(layers) * step, -(-self.vocabulary // LANES)
-        self.numbers = torch.stack([torch.cat(list(own.values())) for own in numbers])
+        self.numbers = torch.stack([torch.cat(list(vectors.values())) for vectors in numbers])
         offsets = accumulate(map(len, numbers[0].values()), initial=address(self.numbers))
         hidden, attended = matrices[0]["output"][0].shape
         self.record = Weights(
@@ -57,9 +57,9 @@ class PackedWeights:
             kv_heads=first.kv_heads,
             size=first.head_size,
             bits=bits,
-            epsilon=first.input_norm.epsilon,
+            epsilon=decoder.config.rms_norm_eps,
             scale=first.scale,
-            has_head_norms=bool(first.head_norms),
+            has_head_norms=hasattr(layers[0].self_attn, "q_norm"),
             panels_step=step,
             numbers_step=self.numbers.shape[1],
             **{name: address(self.panels) + start for name, start in zip(MATRICES, starts, strict=True)},
@@ -67,7 +67,7 @@ class PackedWeights:
         )
 
     def _words(self, weights: Sequence[Tensor]) -> int:
-        return sum(-(-len(own) // LANES) * panel_words(own.shape[1], self.bits) for own in weights)
+        return sum(-(-len(weight) // LANES) * panel_words(weight.shape[1], self.bits) for weight in weights)
 
     @torch.no_grad()
     def _pack(self, weight: Tensor, words: Tensor) -> None:
@@ -78,7 +78,7 @@ class PackedWeights:
                 rows = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % LANES))
             if self.bits == 16:
                 if not torch.equal(halves := rows.bfloat16(), rows):
-                    raise InexactWeights
+                    raise UnsuitedBackend("these weights would change if they were held in 16 bits")
                 target.view(torch.bfloat16).view(-1, inner, LANES).copy_(halves.view(-1, LANES, inner).mT)
                 continue
             groups = rows.view(len(target), LANES, -1, GROUP)
@@ -95,7 +95,7 @@ class PackedFactors:
     @torch.no_grad()
     def __init__(self, adapter: Factors) -> None:
         self.rank, self.matrices = len(next(iter(adapter.values()))[0]), []
-        for factors in by_layer(adapter):
+        for factors in _by_layer(adapter):
             for product in ("qkv_proj", "o_proj", "gate_up_proj", "down_proj"):
                 terms = FUSED.get(product, (product,))
                 if product in factors:  # the terms of a fused projection share its down matrix
@@ -107,30 +107,39 @@ class PackedFactors:
         self.addresses = np.array(list(map(address, self.matrices)), np.int64)
 
 
-def _projections(layer: Layer, fused: str) -> list[Any]:
-    return [layer.projections[name] for name in ((fused,) if fused in layer.projections else FUSED[fused])]
+def _by_layer(adapter: Factors) -> list[Factors]:
+    """Each layer's factors, by the last part of their paths."""
+    layers: dict[str, dict[str, tuple[Tensor, Tensor]]] = {}
+    for path, pair in adapter.items():
+        layer, _, name = path.rsplit(".", 2)
+        layers.setdefault(layer, {})[name] = pair
+    return list(layers.values())
+
+
+def _projections(parent: nn.Module, fused: str) -> list[Any]:
+    return [getattr(parent, name) for name in ((fused,) if hasattr(parent, fused) else FUSED[fused])]
 
 
 def _matrices(layer: Any) -> dict[str, list[Tensor]]:
     """Each as the matrices whose rows it joins."""
-    mlp = [own.weight for own in _projections(layer, "gate_up_proj")]
+    mlp = [projection.weight for projection in _projections(layer.mlp, "gate_up_proj")]
     gate, up = mlp if len(mlp) == 2 else mlp[0].chunk(2)
-    output, down = (layer.projections[name].weight for name in ("o_proj", "down_proj"))
-    qkv = [own.weight for own in _projections(layer, "qkv_proj")]
+    qkv = [projection.weight for projection in _projections(layer.self_attn, "qkv_proj")]
+    output, down = layer.self_attn.o_proj.weight, layer.mlp.down_proj.weight
     return dict(zip(MATRICES, (qkv, [output], [gate], [up], [down]), strict=True))
 
 
-def _numbers(layer: Any) -> dict[str, Tensor]:
+def _numbers(layer: Any, rotary: Rotary, gain: float) -> dict[str, Tensor]:
     """A layer without positions turns by nothing."""
-    ones, has_positions = torch.ones(layer.head_size, dtype=torch.float32), len(layer.frequencies) > 0
-    query_norm, key_norm = [own.weight for own in layer.head_norms] if layer.head_norms else [ones, ones]
-    biases = [0 * own.weight[:, 0] if own.bias is None else own.bias for own in _projections(layer, "qkv_proj")]
+    attention, has_positions = layer.self_attn, len(rotary.frequencies) > 0
+    ones, has_norms = torch.ones(attention.head_dim, dtype=torch.float32), hasattr(attention, "q_norm")
+    biases = [0 * x.weight[:, 0] if x.bias is None else x.bias for x in _projections(attention, "qkv_proj")]
     return {
-        "input_norm": layer.input_norm.weight,
-        "mlp_norm": layer.mlp_norm.weight,
-        "query_norm": query_norm,
-        "key_norm": key_norm,
+        "input_norm": layer.input_layernorm.weight,
+        "mlp_norm": layer.post_attention_layernorm.weight,
+        "query_norm": attention.q_norm.weight if has_norms else ones,
+        "key_norm": attention.k_norm.weight if has_norms else ones,
         "qkv_bias": torch.cat(biases),
-        "frequencies": torch.cat([-layer.frequencies, layer.frequencies]) if has_positions else 0 * ones,
-        "gain": ones * (layer.rotary_gain if has_positions else 1),
+        "frequencies": torch.cat([-rotary.frequencies, rotary.frequencies]) if has_positions else 0 * ones,
+        "gain": ones * (gain if has_positions else 1),
     }
