@@ -19,6 +19,9 @@ options = parser.parse_args()
 
 client = OpenAI(base_url=f"{options.server}/v1", api_key=options.key)
 parts: Any = [{"type": "text", "text": text} for text in (*map(read_document, options.files), options.question)]
-reply = client.chat.completions.create(model="pic", messages=[{"role": "user", "content": parts}], max_tokens=32)
+messages: Any = [{"role": "user", "content": parts}]
+reply = client.chat.completions.create(
+    model="pic", messages=messages, max_tokens=32, temperature=0, extra_body={"ratio": 4}
+)
 print(reply.choices[0].message.content)
 print(reply.usage and reply.usage.prompt_tokens_details)

@@ -1,130 +1,211 @@
-"""Cuts long content into pieces that recur from prompt to prompt, and keeps the pieces' memories."""
+"""One key's cache: the beginnings of recent prompts, and the memories of pieces that may recur anywhere."""
 
-import re
-import sys
+import math
+import operator
 import threading
-from collections import OrderedDict
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, compress, count
 
-from ..model.inputs.segments import PARAGRAPH_END, SENTENCE_END, count_slots, text_edges
-from ..model.inputs.vision import Picture
 from ..model.memory.memory import Memory
-from ..model.modeling_pic import PicCompressorModel
+from .rows import can_crop
+from .spans import Span
 
-LONG_TOKENS = 128  # shorter content stays text
-TAIL_TOKENS = 128  # the most that stays text at the end of a prompt
-MIN_PIECE_TOKENS = 64
-MAX_PIECE_TOKENS = 256  # or a segment, if that is longer
-MIN_PASSAGE_CHARACTERS = 32  # a shorter passage could turn up in a prompt by chance
-BREAKS = (PARAGRAPH_END, re.compile(r"\n"), SENTENCE_END, re.compile(r"(?= )"))
 DEFAULT_BYTES = 10**9
+MIN_PASSAGE_CHARACTERS = 32  # a shorter passage could turn up in a prompt by chance
+MIN_PREFIX_TOKENS = 8  # fewer are read sooner than they are restored
+ITEM_BYTES = 100  # that Python takes for each token of a cached prompt
+LIVE_SECONDS = 300  # after its last turn, a conversation leaves its share to the others
+MAX_LIVE = 1024
+SHARED_OUT = 3 / 4  # of the cache. The rest is for the turns that are yet to come
 
-Key = tuple[str, int | None]  # a text, and its number of slots: negated for a picture, None for a store's passage
+
+def common_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
+    return next(compress(count(), map(operator.ne, first, second)), min(len(first), len(second)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Prefix:
+    """A prompt that starts with the first `settled` items of `content` goes on from this one, and replaces it."""
+
+    content: list[Hashable]
+    settled: int
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Text that will be read as a memory, and has that memory's length. Of a `picture`, the text is its digest."""
-
+class _Passage:
     text: str
-    num_tokens: int
-    slots: int
-    picture: Picture | None = None
-
-    @property
-    def key(self) -> Key:
-        return self.text, -self.slots if self.picture else self.slots
-
-    def __len__(self) -> int:
-        return self.slots
 
 
-def split(model: PicCompressorModel, text: str, ratio: float, is_last: bool = False) -> list[str | Piece]:
-    """`text` as pieces if it is long. The end of a prompt's last text, where the question stands, stays as it is."""
-    if ratio == 1:
-        return [text]
-    end = _tail_start(model, text) if is_last else len(text)
-    pieces = [piece for run in _paragraph_runs(model, text[:end]) for piece in _pieces(model, run, ratio)]
-    return [*pieces, text[end:]] if sum(piece.num_tokens for piece in pieces) >= LONG_TOKENS else [text]
+@dataclass(frozen=True)
+class _Live:
+    """A conversation's first and last times, and its tokens after the system prompt."""
 
-
-def _tail_start(model: PicCompressorModel, text: str) -> int:
-    """The first of the strongest kind of break among the last tokens."""
-    text = text.rstrip()
-    offset = max(len(text) - 32 * TAIL_TOKENS, 0)
-    starts = model.source_layout.tokenize(text[offset:]).starts
-    if len(starts) <= TAIL_TOKENS:
-        return offset
-    first = offset + starts[-TAIL_TOKENS]
-    found = (pattern.search(text, first, len(text) - 1) for pattern in BREAKS)
-    return next((match.end() for match in found if match), first)
-
-
-def _paragraph_runs(model: PicCompressorModel, text: str) -> list[str]:
-    """Every long paragraph ends a run, so a document gives the same runs whatever text it is joined to."""
-    if not text.strip():
-        return []
-    edges, size, last_word = [0], 0, len(text.rstrip())
-    for start, end in pairwise([0, *(match.end() for match in PARAGRAPH_END.finditer(text, 0, last_word))]):
-        if text[start:end].strip():
-            size += len(model.source_layout.ids(text[start:end]))
-        if size >= MIN_PIECE_TOKENS:
-            edges.append(end)
-            size = 0
-    return [text[start:end] for start, end in pairwise([*edges, len(text)])]
-
-
-def _pieces(model: PicCompressorModel, run: str, ratio: float) -> list[Piece]:
-    edges = text_edges(model.source_layout.tokenize(run), max(MAX_PIECE_TOKENS, model.config.segment_size))
-    return [
-        Piece(run[start:end], last - first, count_slots(last - first, ratio, None))
-        for (first, start), (last, end) in pairwise(edges)
-    ]
+    began: float
+    spoke: float
+    tokens: int
 
 
 class ContentCache:
-    """Memories by their text, within `budget` bytes. Those used longest ago make room. Threads may share it."""
+    """Holds up to `budget` bytes, and drops what was used longest ago. Threads may share it."""
 
     def __init__(self, budget: float = DEFAULT_BYTES) -> None:
         self.budget, self.nbytes = budget, 0
-        self._memories: OrderedDict[Key, Memory] = OrderedDict()
-        self._lock = threading.Lock()
+        self.clearings = 0
+        self._entries: OrderedDict[Hashable, list[Span]] = OrderedDict()
+        self._uses: Counter[Memory] = Counter()  # entries share memories, which count once
+        self._live: OrderedDict[int, _Live] = OrderedDict()
+        self._token_bytes = 0.0
+        self._fingerprint: str | None = None
+        self._lock = threading.RLock()
 
-    def get(self, key: Key) -> Memory | None:
+    def clear(self) -> None:
         with self._lock:
-            if key in self._memories:
-                self._memories.move_to_end(key)
-            return self._memories.get(key)
+            self._entries.clear()
+            self._uses.clear()
+            self.nbytes, self.clearings = 0, self.clearings + 1
 
-    def put(self, key: Key, memory: Memory) -> None:
+    def bind(self, fingerprint: str) -> None:
+        """Forget what was read with other weights."""
+        if self._fingerprint not in (None, fingerprint):
+            self.clear()
+        self._fingerprint = fingerprint
+
+    def piece(self, key: Hashable) -> Memory | None:
         with self._lock:
-            if key in self._memories:
-                self.nbytes -= _size(key, self._memories.pop(key))
-            if _size(key, memory) <= self.budget:
-                self._memories[key] = memory
-                self.nbytes += _size(key, memory)
-            while self.nbytes > self.budget:
-                self.nbytes -= _size(*self._memories.popitem(last=False))
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0].memory
+
+    def add_piece(self, key: Hashable, memory: Memory) -> None:
+        self._put(key, [Span([key], memory)])
 
     def add_passage(self, text: str, memory: Memory) -> None:
         """Have a retrieved passage read as its stored memory, wherever a prompt quotes it."""
         if len(text.strip()) >= MIN_PASSAGE_CHARACTERS:
-            self.put((text.strip(), None), memory)
+            self.add_piece(_Passage(text.strip()), memory)
 
     def with_passages(self, text: str) -> list[str | Memory]:
         """`text`, with each passage that it quotes replaced by the memory."""
         with self._lock:
-            known = {own: memory for (own, slots), memory in self._memories.items() if slots is None}
+            known = {key.text: spans[0].memory for key, spans in self._entries.items() if isinstance(key, _Passage)}
         parts: list[str | Memory] = []
-        found = sorted((at, -len(own), own) for own in known if (at := text.find(own)) >= 0)
         done = 0
-        for at, _, own in found:
+        for at, _, passage in sorted(
+            (at, -len(passage), passage) for passage in known if (at := text.find(passage)) >= 0
+        ):
             if at >= done:
-                parts += [text[done:at], known[own]]
-                done = at + len(own)
+                parts += [text[done:at], known[passage]]
+                done = at + len(passage)
         return [*parts, text[done:]]
 
+    def prefix(self, content: Sequence[Hashable], faithful: bool) -> list[Span]:
+        """The spans of the longest cached beginning of `content`. With `faithful`, only such spans count."""
+        with self._lock:
+            best: list[Span] = []
+            longest, used = 0, None
+            for key, spans in self._entries.items():
+                if isinstance(key, _Prefix) and (common := common_length(key.content, content)) >= longest:
+                    length = _usable_length(spans, common, faithful)
+                    if length >= longest:
+                        best, longest, used = spans, length, key
+            if longest < MIN_PREFIX_TOKENS:
+                return []
+            self._entries.move_to_end(used)
+        found = []
+        for span in best:
+            if longest > 0:
+                found.append(span if len(span.content) <= longest else span.first(longest))
+            longest -= len(span.content)
+        return found
 
-def _size(key: Key, memory: Memory) -> int:
-    return sys.getsizeof(key[0]) + memory.nbytes
+    def add_prefix(self, spans: list[Span], settled: int) -> None:
+        """Keep as many of a prompt's first spans as fit, in place of the prompts from which it goes on."""
+        sizes = accumulate(map(_size, spans))
+        spans = [span for span, size in zip(spans, sizes, strict=True) if size <= self.budget]
+        content = [item for span in spans for item in span.content]
+        with self._lock:
+            for key, known in list(self._entries.items()):
+                if isinstance(key, _Prefix):
+                    common = common_length(key.content, content)
+                    _share_equal_spans(spans, known, common)
+                    if common >= key.settled:
+                        self._drop(key)
+            for span in spans:
+                if span.is_text and not span.memory.levels:
+                    self._token_bytes = span.memory.slots.nbytes / len(span.memory)
+            if spans:
+                self._put(_Prefix(content, min(max(settled, 1), len(content))), spans)
+
+    def share(self, conversation: int, system_tokens: int, tokens: int) -> float:
+        """Count a conversation's turn. How many tokens of text, after its system prompt, may it keep?
+
+        The cache is shared out evenly among those that have spoken since it began, and what one leaves goes to the
+        others. There is no limit at first sight, as nothing shows yet that keeping it would pay.
+        """
+        now = time.monotonic()
+        with self._lock:
+            before = self._live.pop(conversation, None)
+            began = before.began if before and now - before.spoke < LIVE_SECONDS else now
+            self._live[conversation] = _Live(began, now, tokens)
+            if len(self._live) > MAX_LIVE:
+                self._live.popitem(last=False)
+            since = max(began, now - LIVE_SECONDS)
+            sizes = sorted(live.tokens for live in self._live.values() if live.spoke >= since)
+        if began == now or not self._token_bytes:
+            return math.inf
+        room = SHARED_OUT * (self.budget / self._token_bytes - system_tokens)
+        for served, size in enumerate(sizes):
+            if size > (even := room / (len(sizes) - served)):
+                return even
+            room -= size
+        return math.inf
+
+    def _put(self, key: Hashable, spans: list[Span]) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._drop(key)
+            if sum(map(_size, spans)) > self.budget:
+                return
+            self._entries[key] = spans
+            for span in spans:
+                self.nbytes += _size(span) - span.memory.nbytes * (span.memory in self._uses)
+                self._uses[span.memory] += 1
+            while self.nbytes > self.budget:
+                self._drop(next(iter(self._entries)))
+
+    def _drop(self, key: Hashable) -> None:
+        for span in self._entries.pop(key):
+            self._uses[span.memory] -= 1
+            if not self._uses[span.memory]:
+                del self._uses[span.memory]
+            self.nbytes -= _size(span) - span.memory.nbytes * (span.memory in self._uses)
+
+
+def _size(span: Span) -> int:
+    codes = 0 if span.codes is None else span.codes.nbytes
+    return span.memory.nbytes + codes + ITEM_BYTES * len(span.content if span.is_text else span.memory)
+
+
+def _usable_length(spans: list[Span], common: int, faithful: bool) -> int:
+    """How many of the first `common` items the spans can stand for."""
+    length = 0
+    for span in spans:
+        if faithful and not span.is_faithful:
+            break
+        if length + len(span.content) > common:
+            return common if span.is_text and can_crop(span.memory) else length
+        length += len(span.content)
+    return length
+
+
+def _share_equal_spans(spans: list[Span], known: list[Span], common: int) -> None:
+    """Prompts that began together have each read their system prompt, and one copy is enough."""
+    for at, (span, other) in enumerate(zip(spans, known, strict=False)):
+        common -= len(span.content)
+        if common < 0 or len(span.content) != len(other.content) or not (span.is_faithful and other.is_faithful):
+            return
+        spans[at] = other

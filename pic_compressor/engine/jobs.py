@@ -1,21 +1,25 @@
 """One prompt's way to its first token, in slices that are short enough to go between others' steps."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
-import torch
 from torch import Tensor
 
-from ..model.attention.cache import MemoryCache, Text
-from ..model.decoder.branches import embed_part
-from ..model.decoder.reader import Insertions
+from ..model.attention.cache import MemoryCache
+from ..model.inputs.segments import text_edges
+from ..model.inputs.vision import Picture
 from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
-from .contents import ContentCache, Piece
-from .prompts import Prompt
-from .replies import Sampling, Update
+from .blocks import Block, Prompt, Role, cut_tokens
+from .contents import ContentCache
+from .planning import SLICE_TOKENS, Part, Plan, plan
+from .replies import Form, Update
+from .rows import Seat, remember
+from .sampling import Sampling
+from .spans import CodeRecorder, Span, selects_cells, shrunk
 
-SLICE_TOKENS = 256
+COMPRESSED_TOKENS = 1024  # at a time
 
 
 @dataclass(eq=False)
@@ -25,60 +29,130 @@ class Job:
     prompt: Prompt
     sampling: Sampling
     cache: ContentCache
+    form: Form = Form()
     emit: Callable[[Update | Exception], object] = lambda update: None
     is_cancelled: bool = field(default=False, init=False)
-    cached_tokens: int = field(default=0, init=False)  # of the prompt, whose memories were there already
+    cached_tokens: int = field(default=0, init=False)  # of the prompt, that were not read again
+    compressed_tokens: int = field(default=0, init=False)  # of the prompt, that were read as memory
+    positions: int = field(default=0, init=False)  # that the prompt takes
     new_tokens: int = field(default=0, init=False)  # of all its replies
+
+    def __post_init__(self) -> None:
+        self.unread = self.prompt.num_tokens  # until the cache has been asked
+        self._clearings = self.cache.clearings  # a file that is deleted from now on must not come back into the cache
+        self._plan, self._fingerprint = Plan([]), ""
+        self._since_pause = 0  # tokens read since the running replies last had their turn
 
     def cancel(self) -> None:
         self.is_cancelled = True
 
-    def cost(self) -> int:
-        """The tokens that would have to go through the model before the first new one."""
-        pieces = (part for part in self.prompt.parts if isinstance(part, Piece))
-        return len(self.prompt.ids) + sum(piece.num_tokens for piece in pieces if self.cache.get(piece.key) is None)
+    def prefill(self, model: PicCompressorModel) -> Iterator[None]:
+        """Read the prompt, pausing after each slice."""
+        self._fingerprint = model.fingerprint
+        self.cache.bind(self._fingerprint)
+        self._plan = plan(self.prompt, self.cache, model.window, self.sampling.max_tokens, model.dtype.itemsize)
+        parts = self._plan.parts
+        self.cached_tokens = sum(part.block.num_tokens for part in parts if part.span)
+        self.compressed_tokens = sum(part.block.num_tokens for part in parts if part.slots < part.block.num_tokens)
+        self.unread -= self.cached_tokens
+        insertions, given, is_faithful = [], 0, True
+        for part in parts:
+            yield from self._make_memory(model, part)
+            is_faithful &= part.span is None or part.span.is_faithful
+            if part.span:
+                part.span = part.span if is_faithful else replace(part.span, is_faithful=False)
+                insertions.append((given, part.span.memory.dequantize()))
+            else:
+                given += part.slots
+        cache, is_faithful = model.reader.open([insertions]), True
+        for part in parts:
+            if part.span is None:
+                state = yield from self._read(model, cache, part, is_faithful)
+            is_faithful = bool(part.span and part.span.is_faithful)
+            self.positions += part.slots
+        self._keep()
+        self._read_prompt = [(cache, state)]
 
-    def read_parts(self, model: PicCompressorModel) -> Iterator[tuple[list[int] | Memory, bool]]:
-        """Each part as it is read, and whether it was compressed now: alone, so that no neighbour can change it."""
-        for part in self.prompt.parts:
-            if isinstance(part, list):
-                yield part, False
-            elif (memory := self.cache.get(part.key) if isinstance(part, Piece) else part) is not None:
-                self.cached_tokens += part.num_tokens
-                yield memory, False
-            elif isinstance(part, Piece):
-                yield from (([], True) for _ in (part.picture.look() if part.picture else ()))
-                memory = model.compress(part.picture or part.text, slots=part.slots)
-                self.cache.put(part.key, memory)
-                yield memory, True
+    def hand_over(self) -> tuple[MemoryCache, Tensor]:
+        """After `prefill`, and only once: the cache that has read the prompt, and the last token's state."""
+        return self._read_prompt.pop()
 
-    def prefill(self, model: PicCompressorModel) -> Generator[None, None, tuple[MemoryCache, Tensor]]:
-        """A cache that has read the prompt, and the last token's state."""
-        parts = []
-        for part, is_new in self.read_parts(model):
-            parts.append(part)
-            if is_new:
-                yield
-        model.reader.check([parts], [1])  # the decoder may have changed since a memory was cached
-        given, insertions = _lay_out(model, parts)
-        cache = model.reader.open([insertions])
-        *earlier, last = (given[at : at + SLICE_TOKENS] for at in range(0, len(given), SLICE_TOKENS))
-        for tokens in earlier:
-            model.reader.read(cache, [tokens], keep=0)
+    def _make_memory(self, model: PicCompressorModel, part: Part) -> Iterator[None]:
+        """Give the part a span of its size, unless it is text that has yet to be read."""
+        block = part.block
+        if part.span is None and block.is_piece:
+            if memory := block.memory or self.cache.piece(block.content[0]):
+                memory.check_decoder(model.decoder_name, self._fingerprint)
+                self.cached_tokens += block.num_tokens
+            else:
+                memory = yield from _compress(model, block, block.slots)
+                if self._may_keep:
+                    self.cache.add_piece(block.content[0], memory)
+            part.span, self.unread = Span(block.content, memory), self.unread - block.num_tokens
+        if part.is_text or (part.span and len(part.span.memory) <= part.slots):
+            return
+        if part.span and (selects_cells(model) or not part.span.is_text):
+            part.span = shrunk(model, part.span, block.tokens, part.slots)
             yield
-        return cache, model.reader.read(cache, [last], keep=1)
-
-
-def _lay_out(model: PicCompressorModel, parts: list[list[int] | Memory]) -> tuple[Text, Insertions]:
-    """What goes through the layers, and so can be sliced; and the kv memories that stand amid it."""
-    if model.config.carrier == "embeddings":
-        embedded = [embed_part(model.embed, part) for part in parts]
-        return torch.cat([own.to(model.dtype) for own in embedded]), []
-    ids: list[int] = []
-    insertions = []
-    for part in parts:
-        if isinstance(part, Memory):
-            insertions.append((len(ids), part))
         else:
-            ids += part
-    return ids, insertions
+            self.cached_tokens -= block.num_tokens if part.span else 0
+            memory = yield from _compress(model, block, part.slots)
+            part.span, part.slots = Span(block.content, memory, is_faithful=False), len(memory)
+
+    def _read(
+        self, model: PicCompressorModel, cache: MemoryCache, part: Part, is_faithful: bool
+    ) -> Generator[None, None, Tensor]:
+        """Read a part as text, and give it its span. Returns its last token's state."""
+        ids = part.block.tokens.ids
+        recorder = CodeRecorder(model) if selects_cells(model) and self.prompt.may_compress else None
+        for at in range(0, len(ids), SLICE_TOKENS):
+            if self._since_pause >= SLICE_TOKENS // 2:
+                self._since_pause = 0
+                yield
+            tokens = ids[at : at + SLICE_TOKENS]
+            if recorder:
+                states = model.reader.read(cache, [tokens], observe=recorder.observe)
+            else:
+                states = model.reader.read(cache, [tokens], keep=1)
+            self.unread, self._since_pause = self.unread - len(tokens), self._since_pause + len(tokens)
+        memory = remember(model.reader, self._fingerprint, cache, 0, range(self.positions, self.positions + len(ids)))
+        part.span = Span(ids, memory, is_text=True, is_faithful=is_faithful, codes=recorder and recorder.codes)
+        return states[-1:]
+
+    def keep_reply(self, model: PicCompressorModel, seat: Seat, ids: list[int]) -> None:
+        """Add the `ids` that the seat has read of a reply to the cached prompt, as the next turn will repeat them."""
+        if ids and self._may_keep:
+            positions = range(self.positions, self.positions + len(ids))
+            memory = remember(model.reader, self._fingerprint, seat.cache, seat.row, positions)
+            last = self._plan.parts[-1].span
+            self._keep(Span(ids, memory, is_text=True, is_faithful=bool(last and last.is_faithful)))
+
+    @property
+    def _may_keep(self) -> bool:
+        return self.cache.clearings == self._clearings
+
+    def _keep(self, reply: Span | None = None) -> None:
+        if self._plan.is_rounded:
+            reply = reply and reply.rounded()
+            for part in self._plan.parts:
+                if part.span and part.block.role != Role.SYSTEM:
+                    part.span = part.span.rounded()
+        if self._may_keep:
+            spans = [span for span in (*(part.span for part in self._plan.parts), reply) if span]
+            self.cache.add_prefix(spans, settled=len(self.prompt.content) - self.prompt.reply_opening)
+
+
+def _compress(model: PicCompressorModel, block: Block, slots: int) -> Generator[None, None, Memory]:
+    """A block's memory, made from it alone, so that no neighbour can change it."""
+    tokens = block.tokens
+    if isinstance(tokens, Picture):
+        yield from tokens.look()
+        return model.compress(tokens, slots=slots)
+    if model.source_layout.identity != model.layout.identity:
+        tokens = model.source_layout.tokenize(tokens.text)
+    memories, count = [], len(tokens.ids)
+    for (start, _), (end, _) in pairwise(text_edges(tokens, COMPRESSED_TOKENS)):
+        share = max(slots * end // count - slots * start // count, 1)
+        memories.append(model.compress(cut_tokens(tokens, start, end), slots=share))
+        yield
+    return model.compress(Memory.join(memories), slots=slots) if len(memories) > 1 else memories[0]

@@ -1,61 +1,35 @@
-"""One reply: chooses each token, and turns the tokens into text that ends before any stop string."""
+"""One reply: takes each token, and turns the tokens into text, thoughts and tool calls."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
-from transformers import (
-    LogitsProcessorList,
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
 
-from ..model.inputs.layout import Layout
+from ..model.modeling_pic import PicCompressorModel
+from .grammars import Grammar
+from .parsing import Parser, Said, Syntax, ToolCall
+from .sampling import Sampler, Sampling
 
-MIN_TEMPERATURE = 1e-5  # below it, logits overflow, and the choice is the greedy one anyway
 BROKEN = "\ufffd"  # what the first bytes of a character decode to
+LOOP_TOKENS = 256  # a shorter reply may repeat itself as it likes
+LOOP_STEP = 32  # tokens between two looks for a loop
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """OpenAI's and vLLM's options. `top_logprobs` is None where no log-probabilities are wanted."""
+class Form:
+    """What is known of a reply beforehand.
 
-    max_tokens: int | None = None
-    n: int = 1
-    stop: Sequence[str] = ()
-    temperature: float = 0.0
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    top_logprobs: int | None = None
+    Attributes:
+        continues: it goes on from a text, so a space that opens it is kept.
+        syntax: by which its thoughts and tool calls are told from its text.
+        grammar: which it must follow.
+        known: its tokens, where they need no decoder.
+    """
 
-    def __post_init__(self) -> None:
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise ValueError(f"The longest reply must be at least 1 token, not {self.max_tokens}.")
-        if "" in self.stop:
-            raise ValueError("A stop string is empty.")
-
-    @property
-    def is_greedy(self) -> bool:
-        return self.temperature < MIN_TEMPERATURE
-
-    def processors(self) -> LogitsProcessorList:
-        steps = [RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))] if self.repetition_penalty else []
-        if not self.is_greedy:
-            steps += [TemperatureLogitsWarper(float(self.temperature))]
-            steps += [TopKLogitsWarper(self.top_k)] if self.top_k else []
-            steps += [TopPLogitsWarper(self.top_p)] if self.top_p is not None else []
-            steps += [MinPLogitsWarper(self.min_p)] if self.min_p else []
-        return LogitsProcessorList(steps)
+    continues: bool = False
+    syntax: Syntax | None = None
+    grammar: Grammar | None = None
+    known: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -69,80 +43,97 @@ class Scored:
 
 @dataclass(frozen=True)
 class Update:
-    """What one token adds to reply number `index`. Its last has a `finish_reason`, "stop" or "length"."""
+    """What one token adds to reply number `index`.
+
+    Its last has a `finish_reason`, "stop", "length" or "tool_calls", and the `stop` string that ended it, if one did.
+    """
 
     index: int
-    text: str
-    scored: Scored | None
-    finish_reason: str | None
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    scored: Sequence[Scored] = ()
+    finish_reason: str | None = None
+    stop: str | None = None
+
+    @classmethod
+    def join(cls, updates: Sequence["Update"]) -> "Update":
+        """A whole reply."""
+        return cls(
+            index=updates[-1].index,
+            text="".join(update.text for update in updates),
+            reasoning="".join(update.reasoning for update in updates),
+            calls=[call for update in updates for call in update.calls],
+            scored=[scored for update in updates for scored in update.scored],
+            finish_reason=updates[-1].finish_reason,
+            stop=updates[-1].stop,
+        )
 
 
 class Reply:
     def __init__(
-        self, layout: Layout, stop_ids: set[int], prompt_ids: list[int], sampling: Sampling, limit: int, index: int
+        self, model: PicCompressorModel, prompt_ids: list[int], sampling: Sampling, form: Form, limit: int, index: int
     ) -> None:
-        self.layout, self.stop_ids, self.prompt_ids = layout, stop_ids, prompt_ids
-        self.sampling, self.limit, self.index = sampling, limit, index
+        self.layout, self.stop_ids = model.layout, model.stop_ids
+        self.sampling, self.form, self.limit, self.index = sampling, form, limit, index
         self.ids: list[int] = []
-        self._processors, self._random = sampling.processors(), torch.Generator()
-        if sampling.seed is None:
-            self._random.seed()
-        else:  # each of n replies has its own seed, far from those that users count through
-            self._random.manual_seed((sampling.seed + index * 0x9E3779B97F4A7C15) % 2**64)
+        self._sampler = Sampler(sampling, prompt_ids, index)
+        self._grammar = form.grammar and form.grammar.copy()
+        self._parser = form.syntax and Parser(form.syntax)
         self._context = self._decoded = 0  # tokens between these are decoded again, since they shape the next's text
         self._held = ""  # text that may be the start of a stop string
+        self._text = ""
 
     def advance(self, logits: Tensor) -> Update:
         """Choose a token from (vocabulary,) logits in float32, on the CPU."""
-        token = self._choose(logits)
-        is_stop = token in self.stop_ids
+        token = self._sampler.choose(self._grammar.mask(logits) if self._grammar else logits, self.ids)
+        if self._grammar and not self._grammar.take(token):
+            self._grammar = None
+        is_scored = self.sampling.top_logprobs is not None and token not in self.stop_ids
+        return self.take(token, [self._score(logits, token)] if is_scored else [])
+
+    def take(self, token: int, scored: Sequence[Scored] = ()) -> Update:
         self.ids.append(token)
-        reason = "stop" if is_stop else "length" if len(self.ids) >= self.limit else None
-        text, has_stopped = self._cut(self._decode(len(self.ids) - is_stop, bool(reason)), bool(reason))
-        scored = None if is_stop or self.sampling.top_logprobs is None else self._score(logits, token)
-        return Update(self.index, text, scored, "stop" if has_stopped else reason)
+        reason = (
+            "stop" if token in self.stop_ids else "length" if len(self.ids) >= self.limit or self._loops() else None
+        )
+        text, stop = self._cut(self._decode(is_final=bool(reason)), is_final=bool(reason))
+        self._text += text
+        reason = "stop" if stop else reason
+        said = self._parser.feed(text, reason) if self._parser else Said(text)
+        if self._parser and self._parser.has_called and (reason == "stop" or not self._parser.may_call):
+            reason = "tool_calls"
+        return Update(self.index, said.text, said.reasoning, said.calls, scored, reason, stop)
 
-    def _choose(self, logits: Tensor) -> int:
-        sampling = self.sampling
-        if sampling.logit_bias:
-            biases = logits.new_tensor(list(sampling.logit_bias.values()))
-            logits = logits.index_add(0, torch.tensor(list(sampling.logit_bias)), biases)
-        if sampling.frequency_penalty or sampling.presence_penalty:
-            counts = torch.bincount(torch.tensor(self.ids, dtype=torch.long), minlength=len(logits))
-            logits = (
-                logits - counts * (sampling.frequency_penalty or 0) - (counts > 0) * (sampling.presence_penalty or 0)
-            )
-        if self._processors:
-            logits = self._processors(torch.tensor([self.prompt_ids + self.ids]), logits[None])[0]
-        if sampling.is_greedy:
-            return int(logits.argmax())
-        return int(torch.multinomial(logits.softmax(0), 1, generator=self._random))
+    def _loops(self) -> bool:
+        is_due = len(self.ids) >= LOOP_TOKENS and len(self.ids) % LOOP_STEP == 0
+        return bool(is_due and self.sampling.is_looping and self.sampling.is_looping(self._text))
 
-    def _decode(self, end: int, is_final: bool) -> str:
-        """The text that the tokens up to `end` add, once its last character is whole."""
-        text = self.layout.text(self.ids[self._context : end])
-        new = text[len(self.layout.text(self.ids[self._context : self._decoded])) :]
-        if not is_final and (not new or new.endswith(BROKEN)):
+    def _decode(self, is_final: bool) -> str:
+        """The text that the last token adds, once its last character is whole."""
+        last, end = self.ids[-1], len(self.ids)
+        delimiter = self.form.syntax.delimiters.get(last, "") if self.form.syntax and last not in self.stop_ids else ""
+        spell = self.layout.continuation if self.form.continues or self._context else self.layout.text
+        text = spell(self.ids[self._context : end - (last in self.stop_ids)])
+        new = text[len(spell(self.ids[self._context : self._decoded])) :]
+        if not (is_final or delimiter) and (not new or new.endswith(BROKEN)):
             return ""
         self._context, self._decoded = self._decoded, end
-        return new
+        return new + delimiter
 
-    def _cut(self, new: str, is_final: bool) -> tuple[str, bool]:
-        """The text that can be released, and whether a stop string follows it."""
+    def _cut(self, new: str, is_final: bool) -> tuple[str, str | None]:
+        """The text that can be released, and the stop string that follows it."""
         text, stops = self._held + new, self.sampling.stop
-        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
-            return text[: min(found)], True
+        if found := [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]:
+            end, stop = min(found)
+            return text[:end], stop
         open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops))
         end = len(text) if is_final else next(open_ends, len(text))
         self._held = text[end:]
-        return text[:end], False
+        return text[:end], None
 
     def _score(self, logits: Tensor, token: int) -> Scored:
-        logprobs = logits.log_softmax(0)
+        logprobs, spell = logits.log_softmax(0), self.layout.continuation
         values, ids = logprobs.topk(self.sampling.top_logprobs or 0)
-        top = [(self._spelling(id), value) for id, value in zip(ids.tolist(), values.tolist(), strict=True)]
-        return Scored(self._spelling(token), float(logprobs[token]), top)
-
-    def _spelling(self, token: int) -> str:
-        """Decoded after itself, since some tokenizers drop the space that opens a text."""
-        return self.layout.text([token, token])[len(self.layout.text([token])) :] or self.layout.text([token])
+        top = [(spell([id]), value) for id, value in zip(ids.tolist(), values.tolist(), strict=True)]
+        return Scored(spell([token]), float(logprobs[token]), top)

@@ -1,9 +1,13 @@
-"""Continuous batching: one pass a step for all running replies, with newcomers' work in slices between steps."""
+"""Continuous batching: one pass a step for the running replies, with newcomers' work in slices between steps.
+
+Jobs that share a cache belong to one key. Keys share the places and the slices evenly, and what one leaves goes to
+the others.
+"""
 
 import threading
 import time
-from collections import deque
-from collections.abc import Generator, Iterator
+from collections import Counter, deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,9 +18,11 @@ from torch import Tensor
 
 from ..model.attention.cache import MemoryCache
 from ..model.modeling_pic import PicCompressorModel
+from .contents import ContentCache
 from .jobs import Job
+from .planning import check_fit
 from .replies import Reply, Update
-from .seats import Seat, join, seats_after
+from .rows import Seat, join, seats_after
 
 MAX_BATCH = 16
 
@@ -29,27 +35,32 @@ class _Running:
 
 
 class Engine:
-    """Runs jobs in a thread of its own, up to `max_batch` replies at once. Further jobs wait, in order."""
+    """Runs jobs in a thread of its own, and writes up to `max_batch` replies at once."""
 
     def __init__(self, model: PicCompressorModel, max_batch: int = MAX_BATCH) -> None:
         self.model, self.max_batch = model, max_batch
         self.waiting: deque[Job] = deque()
-        self.starting: dict[Job, Generator[None, None, tuple[MemoryCache, Tensor]]] = {}
-        self.running: list[_Running] = []
+        self.starting: dict[Job, Iterator[None]] = {}
+        self.running: list[_Running] = []  # those past `max_batch` pause
         self._worker, self._lock, self._is_busy = ThreadPoolExecutor(1, "pic-engine"), threading.Lock(), False
-        self._slices = 0
+        self._turns: dict[ContentCache, int] = {}  # for each key with a starting job, how many slices it has had
+
+    @property
+    def is_busy(self) -> bool:
+        return self._is_busy
 
     def check(self, job: Job) -> None:
         """Refuse a job that could never run."""
-        job.prompt.room(self.model.window, job.sampling.max_tokens)
+        check_fit(job.prompt, self.model.window)
         if job.sampling.n > self.max_batch:
             raise ValueError(f"n is {job.sampling.n}, and the limit is {self.max_batch}.")
         size = self.model.config.vocab_size
-        if not all(0 <= token < size for token in (*job.prompt.ids, *job.sampling.logit_bias)):
+        if not all(0 <= token < size for token in job.sampling.logit_bias):
             raise ValueError(f"A token id is outside the vocabulary, which runs from 0 to {size - 1}.")
 
     def submit(self, job: Job) -> None:
-        self.check(job)
+        if job.form.known is not None:
+            return self._recite(job, job.form.known)
         with self._lock:
             self.waiting.append(job)
             if not self._is_busy:
@@ -60,6 +71,7 @@ class Engine:
         """Submit `job`, and wait for each of its updates. Leaving the loop early cancels it."""
         queue: SimpleQueue[Update | Exception] = SimpleQueue()
         job.emit, unfinished = queue.put, job.sampling.n
+        self.check(job)
         self.submit(job)
         try:
             while unfinished:
@@ -70,83 +82,111 @@ class Engine:
         finally:
             job.cancel()
 
+    def _recite(self, job: Job, ids: list[int]) -> None:
+        for reply in self._replies(job, len(ids)):
+            updates = [reply.take(ids[0])]
+            while not updates[-1].finish_reason:
+                updates.append(reply.take(ids[len(updates)]))
+            job.new_tokens += len(updates)
+            job.emit(Update.join(updates))
+
+    def _replies(self, job: Job, room: int) -> list[Reply]:
+        limit = min(job.sampling.max_tokens or room, room)
+        return [Reply(self.model, job.prompt.ids, job.sampling, job.form, limit, at) for at in range(job.sampling.n)]
+
     @torch.no_grad()
     def _run(self) -> None:
         while self._admit():
             began = time.monotonic()
-            if self.starting:
-                self._start_one()
-            # Running replies get as much time as the slice took, so neither kind of work can starve the other.
+            is_unfinished = bool(self.starting) and not self._start_one()
+            # Running replies get as much time as a slice of a long prompt took, so neither kind of work starves. A
+            # short prompt does not wait so, since a step costs little more for each further reply.
             until = 2 * time.monotonic() - began
-            while self._step() and time.monotonic() < until:
+            while self._step() and is_unfinished and time.monotonic() < until:
                 pass
 
     def _admit(self) -> bool:
-        """Give free places to waiting jobs. False if there is nothing left to do."""
+        """Let in the waiting jobs for which there is a free place, or one of their key's share. False if idle."""
         with self._lock:
-            self.waiting = deque(job for job in self.waiting if not job.is_cancelled)
+            jobs = [job for job in self.waiting if not job.is_cancelled]
             self.starting = {job: work for job, work in self.starting.items() if not job.is_cancelled}
-            free = self.max_batch - len(self.running) - sum(job.sampling.n for job in self.starting)
-            while self.waiting and self.waiting[0].sampling.n <= free:
-                job = self.waiting.popleft()
-                self.starting[job] = job.prefill(self.model)
-                free -= job.sampling.n
+            held = Counter(row.job.cache for row in self.running)
+            for job in self.starting:
+                held[job.cache] += job.sampling.n
+            share = max(self.max_batch // (len(held.keys() | {job.cache for job in jobs}) or 1), 1)
+            self.waiting = deque()
+            for job in jobs:
+                if held.total() < self.max_batch or held[job.cache] < share:
+                    self.starting[job] = job.prefill(self.model)
+                    held[job.cache] += job.sampling.n
+                else:
+                    self.waiting.append(job)
             self._is_busy = bool(self.starting or self.running)
             return self._is_busy
 
-    def _start_one(self) -> None:
-        """A slice for the oldest job and for the cheapest, in turn: a short prompt overtakes, and a long one moves."""
-        self._slices += 1
-        job = next(iter(self.starting)) if self._slices % 2 else min(self.starting, key=Job.cost)
+    def _start_one(self) -> bool:
+        """A slice for the next key, for its oldest job and its shortest in turn. Whether that job has been read."""
+        least = min(self._turns.values(), default=0)
+        self._turns = {job.cache: self._turns.get(job.cache, least) for job in self.starting}
+        key = min(self._turns, key=self._turns.__getitem__)
+        self._turns[key] += 1
+        jobs = [job for job in self.starting if job.cache is key]
+        job = jobs[0] if self._turns[key] % 2 else min(jobs, key=lambda job: job.unread)
         try:
-            try:
-                next(self.starting[job])
-            except StopIteration as done:
+            if next(self.starting[job], True):  # a slice gives None
                 del self.starting[job]
-                self._seat(job, *done.value)
+                self._seat(job, *job.hand_over())
         except Exception as error:
             _fail(job, error)
+        return job not in self.starting
 
     def _seat(self, job: Job, cache: MemoryCache, state: Tensor) -> None:
-        model, limit = self.model, job.prompt.room(self.model.window, job.sampling.max_tokens)
-        rows = [
-            _Running(job, Reply(model.layout, model.stop_ids, job.prompt.ids, job.sampling, limit, index), seat)
-            for index, seat in enumerate(seats_after(cache, job.sampling.n))
-        ]
-        logits = self._logits(state)[0]
-        self.running += [row for row in rows if _advance(row, logits)]
+        replies, logits = self._replies(job, self.model.window - job.positions), self._logits(state)[0]
+        rows = [_Running(job, *pair) for pair in zip(replies, seats_after(cache, len(replies)), strict=True)]
+        self.running = self.running + [row for row in rows if self._advance(row, logits)]
 
     def _step(self) -> bool:
-        """One token for every running reply. False if there is none."""
-        rows = self.running = [row for row in self.running if not row.job.is_cancelled]
-        if not rows:
+        """One token for every reply that has a place. False if there is none."""
+        self.running = [row for row in self.running if not row.job.is_cancelled]
+        if not (rows := self._placed()):
             return False
         try:
             cache = rows[0].seat.cache
-            if len(cache.rows) != len(rows) or any(row.seat.cache is not cache for row in rows):
+            if [(row.seat.cache, row.seat.row) for row in rows] != [(cache, at) for at in range(len(cache.rows))]:
                 cache = join([row.seat for row in rows])
             logits = self._logits(self.model.reader.read(cache, [row.reply.ids[-1:] for row in rows]))
         except Exception as error:
             for job in {row.job for row in rows}:
                 _fail(job, error)
             return True
-        self.running = [row for row, own in zip(rows, logits, strict=True) if _advance(row, own)]
+        ended = {row for row, scores in zip(rows, logits, strict=True) if not self._advance(row, scores)}
+        self.running = [row for row in self.running if row not in ended]
         return True
+
+    def _placed(self) -> list[_Running]:
+        """Every key's first reply, then every key's second, and so on."""
+        counts: Counter[ContentCache] = Counter()
+        ranks = {}
+        for row in self.running:
+            ranks[row] = counts[row.job.cache] = counts[row.job.cache] + 1
+        chosen = set(sorted(self.running, key=ranks.__getitem__)[: self.max_batch])
+        return [row for row in self.running if row in chosen]
 
     def _logits(self, states: Tensor) -> Tensor:
         return self.model.reader.logits(states).float().cpu()
 
-
-def _advance(row: _Running, logits: Tensor) -> bool:
-    """Whether the reply goes on."""
-    try:
-        update = row.reply.advance(logits)
-        row.job.new_tokens += 1
-        row.job.emit(update)
-    except Exception as error:
-        _fail(row.job, error)
-        return False
-    return update.finish_reason is None
+    def _advance(self, row: _Running, logits: Tensor) -> bool:
+        """Whether the reply goes on."""
+        try:
+            update = row.reply.advance(logits)
+            row.job.new_tokens += 1
+            if update.finish_reason and update.index == 0:
+                row.job.keep_reply(self.model, row.seat, row.reply.ids[:-1])
+            row.job.emit(update)
+        except Exception as error:
+            _fail(row.job, error)
+            return False
+        return update.finish_reason is None
 
 
 def _fail(job: Job, error: Exception) -> None:

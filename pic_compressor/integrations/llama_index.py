@@ -16,25 +16,31 @@ from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import NodeRelationship, NodeWithScore, QueryBundle, RelatedNodeInfo, TextNode
 from pydantic import Field, PrivateAttr
 
+from ..engine.chats import ChatRequest
+from ..engine.planning import PromptTooLong
+from ..engine.sampling import Sampling
 from ..model.modeling_pic import PicCompressorModel
 from ..store import MemoryStore
 from .assistant import DEFAULT_CHECKPOINT, Assistant
 
 OPTIONS = ("ratio", "max_tokens", "temperature", "top_p", "seed")
+TOKENS_FOR_ONE = 3  # that a decoder may need for each that LlamaIndex counts, as when it reads digits one by one
 
 
 class PicLLM(LLM):
-    """An LLM that reads long content, and passages from a `PicRetriever`, as cached memories.
+    """An LLM that caches what it has read, and reads passages from a `PicRetriever` as their memories.
 
     Args:
         model: a `PicCompressorModel`, or a checkpoint's folder or Hub id.
-        ratio: tokens for each slot; 1 reads everything as text.
+        store: documents to answer from. `additional_kwargs` then has the `sources`, `quote` and `confidence`.
+        ratio: tokens for each slot of long content. By default that stays text while it fits; with 1, always.
         max_tokens, temperature, top_p, seed: as OpenAI's. Replies are greedy by default.
 
     Example:
         >>> RetrieverQueryEngine.from_args(PicRetriever(store), llm=PicLLM(model)).query("Where is the mill?")
     """
 
+    store: MemoryStore | None = Field(default=None, exclude=True, repr=False)
     ratio: float | None = None
     max_tokens: int = 256
     temperature: float = Field(default=0.0, ge=0)
@@ -55,15 +61,25 @@ class PicLLM(LLM):
     @property
     def metadata(self) -> LLMMetadata:
         window, name = self._assistant.model.window, self._assistant.name
+        if self.ratio == 1:  # nothing can then be compressed to fit what was packed by another tokenizer
+            window = self.max_tokens + (window - self.max_tokens) // TOKENS_FOR_ONE
         return LLMMetadata(context_window=window, num_output=self.max_tokens, is_chat_model=True, model_name=name)
 
     def _responses(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Iterator[ChatResponse]:
         options, text = {name: getattr(self, name) for name in OPTIONS} | kwargs, ""
-        for update, job in self._assistant.reply(list(map(_turn, messages)), **options):
-            text += update.text
-            usage = {"prompt_tokens": job.prompt.num_tokens, "completion_tokens": job.new_tokens}
-            usage["cached_tokens"] = job.cached_tokens
-            yield ChatResponse(message=ChatMessage(text, role="assistant"), delta=update.text, additional_kwargs=usage)
+        ratio = options.pop("ratio")
+        request = ChatRequest(list(map(_turn, messages)), Sampling(**options), ratio)
+        try:
+            for progress in self._assistant.reply(request, self.store):
+                update, job = progress.update, progress.job
+                text += update.text
+                facts: dict[str, Any] = {"prompt_tokens": job.prompt.num_tokens, "completion_tokens": job.new_tokens}
+                facts |= {"cached_tokens": job.cached_tokens, "compressed_tokens": job.compressed_tokens}
+                facts |= {"finish_reason": update.finish_reason, **progress.evidence} if update.finish_reason else {}
+                message = ChatMessage(text, role="assistant")
+                yield ChatResponse(message=message, delta=update.text, additional_kwargs=facts)
+        except PromptTooLong as error:  # LlamaIndex's Refine would swallow a ValueError, and answer from the rest
+            raise OverflowError(str(error)) from None
 
     def _response(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
         return deque(self._responses(messages, **kwargs), maxlen=1)[0].model_copy(update={"delta": None})

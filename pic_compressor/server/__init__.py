@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, which needs the `serve` extra."""
+"""A server for OpenAI's and Anthropic's APIs, which needs the `serve` extra."""
 
 from .app import create_app
 from .running import serve

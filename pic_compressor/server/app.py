@@ -1,34 +1,39 @@
-"""The endpoints."""
+"""The application, and its endpoints for replies."""
 
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, TypeVar
 
+from anyio import to_thread
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
+from ..engine.chats import Chats
 from ..engine.contents import ContentCache
-from ..engine.jobs import Job
-from ..engine.prompts import Prompter
 from ..engine.scheduler import Engine
 from ..model.modeling_pic import PicCompressorModel
+from ..store import MemoryStore
+from . import uploads
+from .completions import ChatExchange, CompletionExchange
 from .errors import Refusal
-from .exchange import ChatExchange, Exchange
+from .exchange import Exchange, Json
 from .guard import Guard
-from .library import Library, store_folders
-from .metrics import Metrics
-from .schemas import ChatRequest, CompletionRequest
-from .schemas import Request as Asked
+from .keys import made_key, store_folders
+from .library import Library
+from .messages import MessageExchange, MessagesBody
+from .responses import ResponseBody, ResponseExchange
+from .schemas import ChatBody, CompletionBody, EmbeddingBody
 from .settings import Settings
-from .tenants import Sources, Tenant, refusing
+from .tenants import Tenant
 
-PURPOSES = ("user_data", "assistants")
+Result = TypeVar("Result")
 
 router = APIRouter()
 
@@ -38,135 +43,151 @@ def create_app(model: PicCompressorModel, settings: Settings | None = None) -> F
 
     Args:
         model: the compressor, with the decoder that replies.
-        settings: keys, a store and limits.
+        settings: keys, a store and limits. A store without keys gets one, in its file `keys/api-key`.
 
     Example:
         >>> uvicorn.run(create_app(model), access_log=False)
     """
     settings = settings or Settings()
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    state, folders, prompter = app.state, store_folders(settings.store, settings.api_keys), Prompter(model)
-    share = settings.cache_bytes / len(folders)
-    state.tenants = [Tenant(prompter, settings, ContentCache(share), Library(own, model, share)) for own in folders]
-    state.engine = Engine(model, settings.max_batch)
-    state.metrics = Metrics(state.engine, [tenant.cache for tenant in state.tenants])
-    name = Path(model.decoder_name).name
-    state.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pic-compressor"}
+    share = settings.cache_bytes / max(len(settings.api_keys), 1)
+
+    def open_store(folder: Path | None) -> MemoryStore:
+        """A segment is compressed when it is first read, and embedded by the library's indexer."""
+        return MemoryStore(folder, model, budget=None if folder else share, compress=False, embed=False)
+
+    folders: list[Any] = [None] * max(len(settings.api_keys), 1)
+    if settings.store is not None and settings.api_keys:
+        folders = store_folders(settings.store, settings.api_keys, lambda folder: len(open_store(folder)))
+    elif settings.store is not None:
+        folders, settings = [Path(settings.store)], replace(settings, api_keys=[made_key(settings.store)])
+
+    app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=_indexing)
+    state, chats, engine = app.state, Chats(model), Engine(model, settings.max_batch)
+    state.settings, state.engine, state.tenants = settings, engine, []
+    for folder in folders:
+        cache = ContentCache(share)
+        library = Library(open_store(folder), is_busy=lambda: engine.is_busy, on_removal=cache.clear)
+        state.tenants.append(Tenant(chats, engine, settings, cache, library))
+    state.name = Path(model.decoder_name).name
+    now = datetime.now(UTC)
+    state.card = {"id": state.name, "object": "model", "created": int(now.timestamp()), "owned_by": "pic-compressor"}
+    state.card |= {"type": "model", "display_name": state.name, "created_at": now.isoformat()}  # Anthropic's fields
     app.include_router(router)
-    app.add_middleware(Guard, settings=settings, metrics=state.metrics)
+    app.include_router(uploads.router)
+    app.add_middleware(Guard, settings=settings, tenants=state.tenants)
     for kind in (HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _in_openai_shape)
+        app.add_exception_handler(kind, _in_api_shape)
     return app
 
 
-async def _in_openai_shape(request: Request, error: Any) -> Response:
+@asynccontextmanager
+async def _indexing(app: FastAPI) -> AsyncIterator[None]:
+    """Goes on with what an earlier run left unindexed."""
+    for tenant in app.state.tenants:
+        tenant.library.refresh()
+    yield
+    for tenant in app.state.tenants:
+        await to_thread.run_sync(tenant.library.indexer.stop)
+
+
+async def _in_api_shape(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
-        return Refusal(error.status_code, error.detail).response()
-    first = error.errors()[0]
-    return Refusal(400, f"{first['loc'][-1]}: {first['msg']}.", "invalid_value", first["loc"][-1]).response()
+        return Refusal(error.status_code, error.detail).response(request.url.path)
+    name, reason = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
+    return Refusal(400, f"{name}: {reason}.", "invalid_value", name).response(request.url.path)
 
 
-def _tenant(request: Request) -> Tenant:
-    return request.app.state.tenants[request.state.tenant]
+async def _prepared(request: Request, prepare: Callable[[Tenant, bytes], Result]) -> Result:
+    """What `prepare` makes of the body, in one of the key's own threads."""
+    tenant, body = request.state.tenant, await request.body()
+    return await to_thread.run_sync(prepare, tenant, body, abandon_on_cancel=True, limiter=tenant.threads)
+
+
+async def _reply(request: Request, prepare: Callable[[Tenant, bytes], tuple[Exchange, bool]]) -> Response:
+    """`prepare` gives the exchange, and whether it streams."""
+    arrived = time.monotonic()
+    exchange, stream = await _prepared(request, prepare)
+    return await exchange.respond(request.app.state.engine, request.receive, stream, arrived)
 
 
 @router.get("/health")
-async def health() -> dict[str, str]:
+async def health() -> Json:
     return {"status": "ok"}
 
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(request.state.tenant.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/models")
-async def models(request: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [request.app.state.card]}
+async def models(request: Request) -> Json:
+    return {"object": "list", "data": [request.app.state.card], "has_more": False}
 
 
 @router.get("/v1/models/{name:path}")
-async def one_model(request: Request, name: str) -> dict[str, Any]:
-    if name != request.app.state.card["id"]:
+async def one_model(request: Request, name: str) -> Json:
+    if name != request.app.state.name:
         raise Refusal(404, "There is no model of that name.", "model_not_found", "model")
     return request.app.state.card
 
 
 @router.post("/v1/chat/completions")
 async def chat(request: Request) -> Response:
-    return await _reply(request, ChatRequest, _tenant(request).chat, ChatExchange)
+    def prepare(tenant: Tenant, data: bytes) -> tuple[Exchange, bool]:
+        body, name = ChatBody.parse(data), request.app.state.name
+        return ChatExchange(tenant.chat(body), name, tenant.metrics, body.stream_options.include_usage), body.stream
+
+    return await _reply(request, prepare)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    return await _reply(request, CompletionRequest, _tenant(request).completion, Exchange)
+    def prepare(tenant: Tenant, data: bytes) -> tuple[Exchange, bool]:
+        body, name = CompletionBody.parse(data), request.app.state.name
+        work = tenant.completion(body)
+        return CompletionExchange(work, name, tenant.metrics, body.stream_options.include_usage), body.stream
+
+    return await _reply(request, prepare)
 
 
-async def _reply(request: Request, schema: type[Asked], lay_out: Callable, kind: type[Exchange]) -> Response:
-    state, arrived, body = request.app.state, time.monotonic(), await request.body()
+@router.post("/v1/responses")
+async def responses(request: Request) -> Response:
+    def prepare(tenant: Tenant, data: bytes) -> tuple[Exchange, bool]:
+        body, name, history = ResponseBody.parse(data), request.app.state.name, tenant.history
+        previous = history.get(body.previous_response_id, "previous_response_id") if body.previous_response_id else None
+        work = tenant.chat(body.chat(previous.items if previous else []))
+        return ResponseExchange(work, name, tenant.metrics, body, previous, history), body.stream
 
-    def prepare() -> tuple[Asked, list[Job], Sources]:
-        asked = schema.parse(body)
-        sampling = asked.sampling()
-        prompts, sources = lay_out(asked)
-        jobs = [Job(prompt, sampling, _tenant(request).cache) for prompt in prompts]
-        with refusing("invalid_value"):
-            for job in jobs:
-                state.engine.check(job)
-        return asked, jobs, sources
-
-    asked, jobs, sources = await run_in_threadpool(prepare)
-    exchange = kind(jobs, sources, state.card["id"], state.metrics, arrived)
-    exchange.start(state.engine, request.receive)
-    if not asked.stream:
-        return JSONResponse(await exchange.whole())
-    events, unbuffered = exchange.events(asked.stream_options.include_usage), {"X-Accel-Buffering": "no"}
-    return StreamingResponse(
-        events, headers={"Cache-Control": "no-cache", **unbuffered}, media_type="text/event-stream"
-    )
+    return await _reply(request, prepare)
 
 
-@router.post("/v1/files")
-async def add_file(request: Request) -> dict[str, Any]:
-    async with request.form(max_files=1, max_fields=8) as form:
-        file, purpose = form.get("file"), form.get("purpose", PURPOSES[0])
-        if unknown := form.keys() - {"file", "purpose"}:
-            raise Refusal(400, f"{min(unknown)[:100]!a} is not supported.", "unsupported_parameter")
-        if not isinstance(file, UploadFile):
-            raise Refusal(400, "Send the document as the multipart file named file.", "invalid_value", "file")
-        if purpose not in PURPOSES:
-            raise Refusal(400, f"purpose must be {' or '.join(PURPOSES)}.", "invalid_value", "purpose")
-        return await run_in_threadpool(_tenant(request).library.add, file.file, file.filename or "", str(purpose))
+@router.get("/v1/responses/{response_id}")
+async def one_response(request: Request, response_id: str) -> Response:
+    return JSONResponse(request.state.tenant.history.get(response_id).response)
 
 
-@router.get("/v1/files")
-def list_files(
-    request: Request,
-    purpose: str | None = None,
-    order: Literal["asc", "desc"] = "desc",
-    after: str | None = None,
-    limit: int = 10_000,
-) -> dict[str, Any]:
-    files = [file for file in _tenant(request).library.files() if purpose in (None, file["purpose"])]
-    files = files if order == "asc" else files[::-1]
-    ids = [file["id"] for file in files]
-    if limit < 1 or after not in (None, *ids):
-        raise Refusal(400, "limit must be at least 1, and after a listed file's id.", "invalid_value")
-    files = files[ids.index(after) + 1 if after else 0 :]
-    return {"object": "list", "data": files[:limit], "has_more": len(files) > limit}
+@router.delete("/v1/responses/{response_id}")
+async def remove_response(request: Request, response_id: str) -> Json:
+    request.state.tenant.history.remove(response_id)
+    return {"id": response_id, "object": "response", "deleted": True}
 
 
-@router.get("/v1/files/{file_id}")
-def one_file(request: Request, file_id: str) -> dict[str, Any]:
-    return _tenant(request).library.file(file_id)
+@router.post("/v1/messages")
+async def messages(request: Request) -> Response:
+    def prepare(tenant: Tenant, data: bytes) -> tuple[Exchange, bool]:
+        body = MessagesBody.parse(data)
+        return MessageExchange(tenant.chat(body.chat()), request.app.state.name, tenant.metrics), body.stream
+
+    return await _reply(request, prepare)
 
 
-@router.get("/v1/files/{file_id}/content")
-def file_text(request: Request, file_id: str) -> Response:
-    return PlainTextResponse(_tenant(request).library.text(file_id), headers={"X-Content-Type-Options": "nosniff"})
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(request: Request) -> Json:
+    count = await _prepared(request, lambda tenant, data: tenant.count_tokens(MessagesBody.parse(data).chat()))
+    return {"input_tokens": count}
 
 
-@router.delete("/v1/files/{file_id}")
-def remove_file(request: Request, file_id: str) -> dict[str, Any]:
-    _tenant(request).library.remove(file_id)
-    return {"id": file_id, "object": "file", "deleted": True}
+@router.post("/v1/embeddings")
+async def embeddings(request: Request) -> Response:
+    return await _prepared(request, lambda tenant, data: JSONResponse(tenant.embed(EmbeddingBody.parse(data))))

@@ -1,12 +1,18 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in the shape of the API that was called."""
 
 import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
+from ..engine.grammars import InvalidSchema
+from ..engine.planning import PromptTooLong
+
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ANTHROPIC_TYPES = TYPES | {404: "not_found_error", 413: "request_too_large"}
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +23,14 @@ class Refusal(Exception):
         self.status, self.code, self.param = status, code, param
 
     @classmethod
-    def unexpected(cls, error: BaseException) -> "Refusal":
-        """Logs where it was raised, and not its message, which may quote a user's text."""
+    def of(cls, error: BaseException) -> "Refusal":
+        """Of an unexpected error, it logs where it was raised, and not its message, which may quote a user's text."""
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, PromptTooLong):
+            return cls(400, str(error), "context_length_exceeded", "messages")
+        if isinstance(error, InvalidSchema):
+            return cls(400, str(error), "invalid_json_schema")
         logger.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
         return cls(500, f"The server failed with {type(error).__name__}. Its log says where.")
 
@@ -27,6 +39,22 @@ class Refusal(Exception):
         kind = "server_error" if self.status >= 500 else TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "api_error" if self.status >= 500 else ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, path: str) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
-        return JSONResponse(self.body, self.status, headers)
+        return JSONResponse(self.anthropic_body if path.startswith("/v1/messages") else self.body, self.status, headers)
+
+
+@contextmanager
+def refusing(param: str | None = None) -> Iterator[None]:
+    """The model says what is wrong with an input by a `ValueError`."""
+    try:
+        yield
+    except (PromptTooLong, InvalidSchema) as error:
+        raise Refusal.of(error) from None
+    except ValueError as error:
+        raise Refusal(400, str(error), "invalid_value", param) from None

@@ -1,51 +1,102 @@
-"""One request's jobs, from the engine's updates to OpenAI's responses and events."""
+"""One request's jobs, from their submission to their last update. A subclass gives them one API's shapes."""
 
 import asyncio
 import json
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
+from fastapi import Response
+from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from ..engine.jobs import Job
-from ..engine.replies import BROKEN, Scored, Update
+from ..engine.parsing import ToolCall
+from ..engine.replies import Update
 from ..engine.scheduler import Engine
 from .errors import Refusal
 from .metrics import Metrics
-from .tenants import Sources
+
+Json = dict[str, Any]
 
 
-class Exchange:
-    """The completions endpoint's shapes. The clock for the first token runs from `arrived`."""
+@dataclass(frozen=True)
+class Work:
+    """A request's jobs, and the fields that its response gains from the documents, such as `sources`."""
 
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    jobs: Sequence[Job]
+    evidence: Json = field(default_factory=dict)
 
-    def __init__(self, jobs: Sequence[Job], sources: Sources, name: str, metrics: Metrics, arrived: float) -> None:
-        self.jobs, self.metrics, self.arrived = jobs, metrics, arrived
-        self.header = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
-        self.sources = {} if sources is None else {"sources": sources}
-        self.count = sum(job.sampling.n for job in jobs)
-        self.has_logprobs = jobs[0].sampling.top_logprobs is not None
+
+@dataclass(frozen=True)
+class Usage:
+    prompt: int
+    cached: int
+    compressed: int
+    completion: int
+
+
+@dataclass
+class Section:
+    """A run of a reply's thoughts or text, or one of its calls."""
+
+    kind: Literal["reasoning", "text", "call"]
+    index: int
+    text: str = ""
+    call: ToolCall | None = None
+    updates: int = 0  # that added to it, each of which is a token
+
+
+class Exchange(ABC):
+    prefix: str  # of its id
+
+    def __init__(self, work: Work, name: str, metrics: Metrics) -> None:
+        self.jobs, self.evidence, self.name, self.metrics = work.jobs, work.evidence, name, metrics
+        self.id, self.created = self.prefix + secrets.token_hex(12), int(time.time())
+        self.count = sum(job.sampling.n for job in self.jobs)
+        self.sections: list[Section] = []
+        self.last = Update(0)
         self._queue: asyncio.Queue[Update | Exception] = asyncio.Queue()
-        self._offsets = [0] * self.count
 
-    def start(self, engine: Engine, receive: Receive) -> None:
-        loop = asyncio.get_running_loop()
+    @abstractmethod
+    async def whole(self) -> Json: ...
+
+    @abstractmethod
+    def events(self) -> AsyncIterator[str]: ...
+
+    @abstractmethod
+    def error_event(self, refusal: Refusal) -> str: ...
+
+    async def respond(self, engine: Engine, receive: Receive, stream: bool, arrived: float) -> Response:
+        """The clock for the first token runs from `arrived`."""
+        loop, self._arrived = asyncio.get_running_loop(), arrived
 
         def emit(first: int, update: Update | Exception) -> None:
-            own = replace(update, index=first + update.index) if isinstance(update, Update) else update
-            loop.call_soon_threadsafe(self._queue.put_nowait, own)
+            numbered = replace(update, index=first + update.index) if isinstance(update, Update) else update
+            loop.call_soon_threadsafe(self._queue.put_nowait, numbered)
 
         self._watcher = asyncio.create_task(self._watch(receive))
         for number, job in enumerate(self.jobs):
             job.emit = partial(emit, number * job.sampling.n)
             engine.submit(job)
+        if not stream:
+            return JSONResponse(await self.whole())
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(self._guarded_events(), headers=headers, media_type="text/event-stream")
+
+    async def _guarded_events(self) -> AsyncIterator[str]:
+        try:
+            async for text in self.events():
+                yield text
+        except ClientDisconnect:
+            pass
+        except Refusal as refusal:
+            yield self.error_event(refusal)
 
     async def _watch(self, receive: Receive) -> None:
         """The server reports a disconnection when the client hangs up, and also when the response is complete."""
@@ -57,91 +108,50 @@ class Exchange:
                 job.cancel()
             self._queue.put_nowait(ClientDisconnect())
 
-    async def _updates(self) -> AsyncIterator[Update]:
+    async def updates(self) -> AsyncIterator[Update]:
         unfinished, is_first = self.count, True
         while unfinished:
             update = await self._queue.get()
             if isinstance(update, Exception):
-                raise update if isinstance(update, ClientDisconnect) else Refusal.unexpected(update)
+                raise update if isinstance(update, ClientDisconnect) else Refusal.of(update)
             if is_first:
-                self.metrics.first_token.observe(time.monotonic() - self.arrived)
-            unfinished, is_first = unfinished - (update.finish_reason is not None), False
+                self.metrics.first_token.observe(time.monotonic() - self._arrived)
+            unfinished, is_first, self.last = unfinished - (update.finish_reason is not None), False, update
             yield update
-        usage = self._usage()
-        for kind, count in (usage | usage["prompt_tokens_details"]).items():
-            if kind in ("prompt_tokens", "cached_tokens", "completion_tokens"):
-                self.metrics.tokens.labels(kind.removesuffix("_tokens")).inc(count)
+        for kind, count in vars(self.usage).items():
+            self.metrics.tokens.labels(kind).inc(count)
 
-    async def whole(self) -> dict[str, Any]:
-        replies: list[list[Update]] = [[] for _ in range(self.count)]
-        async for update in self._updates():
-            replies[update.index].append(update)
-        choices = [self._choice(updates, is_chunk=False) for updates in replies]
-        return {**self.header, "object": self.whole_object, "choices": choices, "usage": self._usage(), **self.sources}
+    async def changes(self) -> AsyncIterator[tuple[Literal["open", "add", "close"], Section, str]]:
+        """A lone reply as `sections`, each of which opens, has text added, and closes. There is at least one."""
+        sections = self.sections
+        async for update in self.updates():
+            parts: list[Any] = [("reasoning", update.reasoning, None), ("text", update.text, None)]
+            parts += [("call", call.arguments_json, call) for call in update.calls]
+            parts = [part for part in parts if part[1]]
+            if update.finish_reason and not parts and not sections:
+                parts = [("text", "", None)]
+            for kind, text, call in parts:
+                if not sections or call or sections[-1].kind != kind:
+                    if sections:
+                        yield "close", sections[-1], ""
+                    sections.append(Section(kind, len(sections), call=call))
+                    yield "open", sections[-1], ""
+                sections[-1].text += text
+                sections[-1].updates += 1
+                yield "add", sections[-1], text
+        yield "close", sections[-1], ""
 
-    async def events(self, with_usage: bool) -> AsyncIterator[str]:
-        """Server-sent events. The first holds the sources."""
-        header, extra, begun = {**self.header, "object": self.chunk_object}, self.sources, set()
-        try:
-            async for update in self._updates():
-                if update.text or update.scored or update.finish_reason or update.index not in begun:
-                    choice = self._choice([update], is_chunk=True, is_first=update.index not in begun)
-                    yield _event({**header, "choices": [choice], **extra})
-                    extra = {}
-                    begun.add(update.index)
-        except ClientDisconnect:
-            return
-        except Refusal as refusal:
-            yield _event(refusal.body)
-            return
-        if with_usage:
-            yield _event({**header, "choices": [], "usage": self._usage()})
-        yield "data: [DONE]\n\n"
-
-    def _usage(self) -> dict[str, Any]:
-        prompt, new = sum(job.prompt.num_tokens for job in self.jobs), sum(job.new_tokens for job in self.jobs)
-        details = {
-            "cached_tokens": sum(job.cached_tokens for job in self.jobs),
-            "compressed_tokens": sum(job.prompt.compressed_tokens for job in self.jobs),
-        }
-        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        return {**counts, "prompt_tokens_details": details}
-
-    def _choice(self, updates: list[Update], is_chunk: bool, is_first: bool = True) -> dict[str, Any]:
-        last, scored = updates[-1], [update.scored for update in updates if update.scored]
-        logprobs = self._logprobs(scored, last.index) if self.has_logprobs else None
-        text = self._text("".join(update.text for update in updates), is_chunk, is_first)
-        return {"index": last.index, **text, "logprobs": logprobs, "finish_reason": last.finish_reason}
-
-    def _text(self, text: str, is_chunk: bool, is_first: bool) -> dict[str, Any]:
-        return {"text": text}
-
-    def _logprobs(self, scored: list[Scored], index: int) -> dict[str, Any]:
-        *offsets, self._offsets[index] = accumulate((len(own.token) for own in scored), initial=self._offsets[index])
-        return {
-            "tokens": [own.token for own in scored],
-            "token_logprobs": [own.logprob for own in scored],
-            "top_logprobs": [dict(reversed(own.top)) for own in scored],  # of tokens spelt alike, the likeliest stays
-            "text_offset": offsets,
-        }
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            prompt=sum(job.prompt.num_tokens for job in self.jobs),
+            cached=sum(job.cached_tokens for job in self.jobs),
+            compressed=sum(job.compressed_tokens for job in self.jobs),
+            completion=sum(job.new_tokens for job in self.jobs),
+        )
 
 
-class ChatExchange(Exchange):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def _text(self, text: str, is_chunk: bool, is_first: bool) -> dict[str, Any]:
-        return {"delta" if is_chunk else "message": {**({"role": "assistant"} if is_first else {}), "content": text}}
-
-    def _logprobs(self, scored: list[Scored], index: int) -> dict[str, Any]:
-        entries = [
-            {**_entry(own.token, own.logprob), "top_logprobs": [_entry(*top) for top in own.top]} for own in scored
-        ]
-        return {"content": entries}
-
-
-def _entry(token: str, logprob: float) -> dict[str, Any]:
-    return {"token": token, "logprob": logprob, "bytes": None if BROKEN in token else list(token.encode())}
-
-
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+def event(data: Json) -> str:
+    """A server-sent event, which is named for its data's type, if that has one."""
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n"

@@ -3,6 +3,8 @@
 import asyncio
 import hmac
 import socket
+from collections import Counter
+from collections.abc import Sequence
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -11,55 +13,61 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import Refusal
-from .metrics import Metrics
 from .settings import Settings
+from .tenants import Tenant
 
 BODY_SECONDS = 30  # of silence, after which an unfinished body gives its place up
 
 
 class Guard:
-    """ASGI middleware. It leaves the number of the request's key in `request.state.tenant`."""
+    """ASGI middleware. It leaves the request's `Tenant` in `request.state.tenant`."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
-        self.app, self.settings, self.metrics, self.posts = app, settings, metrics, 0
-        own = [] if settings.is_loopback else [socket.gethostname()]
-        self.names = {name.lower() for name in ("localhost", settings.host, *own, *settings.allowed_hosts)}
+    def __init__(self, app: ASGIApp, settings: Settings, tenants: Sequence[Tenant]) -> None:
+        self.app, self.settings, self.tenants = app, settings, tenants
+        self.posts: Counter[Tenant | None] = Counter()
+        machine = [] if settings.is_loopback else [socket.gethostname()]
+        self.names = {name.lower() for name in ("localhost", settings.host, *machine, *settings.allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        has_begun, is_post = False, scope["method"] == "POST"
+        headers, has_begun, is_post = Headers(scope=scope), False, scope["method"] == "POST"
+        tenant = scope.setdefault("state", {})["tenant"] = self._tenant(headers)
 
         async def counted(message: Message) -> None:
             nonlocal has_begun
             if message["type"] == "http.response.start":
                 has_begun = True
-                self.metrics.requests.labels(message["status"]).inc()
+                if tenant:
+                    tenant.metrics.requests.labels(message["status"]).inc()
             await send(message)
 
-        self.posts += is_post
+        self.posts[tenant] += is_post
         try:
-            self._check(scope, Headers(scope=scope))
+            self._check(scope, headers, tenant)
             await self.app(scope, self._limited(receive), counted)
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = error if isinstance(error, Refusal) else Refusal.unexpected(error)
+            refusal = Refusal.of(error)
             if not has_begun:
-                await refusal.response()(scope, receive, counted)
+                await refusal.response(scope["path"])(scope, receive, counted)
         finally:
-            self.posts -= is_post
+            self.posts[tenant] -= is_post
 
-    def _check(self, scope: Scope, headers: Headers) -> None:
+    def _check(self, scope: Scope, headers: Headers, tenant: Tenant | None) -> None:
         host = headers.get("host", "")
         if not self._is_ours(host):
             raise Refusal(403, "This server does not answer to that Host. Name it in --allowed-hosts.", "invalid_host")
         if headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
             raise Refusal(403, "Requests from other origins are refused.", "invalid_origin")
-        if scope["path"] != "/health":
-            scope.setdefault("state", {})["tenant"] = self._tenant(headers.get("authorization", ""))
+        if tenant is None and scope["path"] != "/health":
+            raise Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
         self._check_size(int(headers.get("content-length", 0)))
-        if scope["method"] == "POST" and self.posts > (limit := self.settings.max_batch + self.settings.max_queue):
+        # A key may use what the others leave, and its own share is always there for it.
+        limit = self.settings.max_batch + self.settings.max_queue
+        is_past_share = self.posts[tenant] > max(limit // len(self.tenants), 1)
+        if scope["method"] == "POST" and is_past_share and self.posts.total() > limit:
             raise Refusal(429, f"The server holds its limit of {limit:,} requests. Try again shortly.", "queue_full")
 
     def _is_ours(self, host: str) -> bool:
@@ -70,14 +78,16 @@ class Guard:
         except ValueError:
             return False
 
-    def _tenant(self, authorization: str) -> int:
+    def _tenant(self, headers: Headers) -> Tenant | None:
+        """OpenAI's clients send a bearer token, and Anthropic's an x-api-key."""
         if not self.settings.api_keys:
-            return 0
-        scheme, _, given = authorization.partition(" ")
-        matches = [hmac.compare_digest(given.strip().encode(), key.encode()) for key in self.settings.api_keys]
-        if scheme.lower() != "bearer" or not any(matches):
-            raise Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
-        return matches.index(True)
+            return self.tenants[0]
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            matches = [hmac.compare_digest(given.strip().encode(), key.encode()) for key in self.settings.api_keys]
+            if any(matches):
+                return self.tenants[matches.index(True)]
+        return None
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self.settings.max_body_bytes):

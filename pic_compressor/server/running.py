@@ -8,6 +8,7 @@ import uvicorn
 
 from ..model.modeling_pic import PicCompressorModel
 from .app import create_app
+from .keys import key_file
 from .settings import Settings
 
 
@@ -25,6 +26,9 @@ def make_server(model: PicCompressorModel, settings: Settings) -> uvicorn.Server
         if (store := tenant.library.store).path:
             whose = f"Key {number} has" if settings.api_keys else "Answering from"
             print(f"{whose} {len(store):,} documents in {store.path}", file=sys.stderr)
+    if settings.store and not settings.api_keys:
+        shown = f": {app.state.settings.api_keys[0]}" if sys.stderr.isatty() else ""  # and so not in a log
+        print(f"A store needs an API key. This one's is in {key_file(settings.store)}{shown}", file=sys.stderr)
     options = {"access_log": False, "log_level": "warning", "ws": "none", "server_header": False}
     return uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=drain, **options))  # type: ignore[arg-type]
 

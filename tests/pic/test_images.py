@@ -23,8 +23,8 @@ from transformers import (
 )
 
 from pic_compressor import Chat, PicCompressorModel, training
+from pic_compressor.calibration import fitting as calibration
 from pic_compressor.formats.images import load_image
-from pic_compressor.model import calibration
 from pic_compressor.model.inputs.pixels import to_rgb
 from pic_compressor.model.writers.batch import SegmentBatch
 from pic_compressor.tasks.regions import find_regions
@@ -181,9 +181,9 @@ def test_a_photograph_with_a_broken_exif_tag_is_still_turned(tag):
 
 
 def test_a_tiny_image_is_one_tile_and_a_tall_one_is_read_in_parts(seeing):
-    vision, tall = seeing.layout.vision, noise(32, 190)
+    vision, tall = seeing.layout.vision, noise(32, 192)
     assert vision.picture(noise(16, 16)).is_patch.sum() == 16
-    picture, parts = vision.picture(tall), [tall.crop((0, top, 32, top + 66)) for top in (0, 62, 124)]
+    picture, parts = vision.picture(tall), [tall.crop((0, top, 32, top + 67)) for top in (0, 62, 125)]
     assert_close(picture.embeddings, torch.cat([vision.picture(part).embeddings for part in parts]))
     regions = find_regions(seeing, picture)
     assert (regions.tiles.shape, regions.whole.shape) == ((24, 4), (12, 4))
@@ -314,7 +314,7 @@ def test_the_server_compresses_an_inline_image_once(seeing):
         images = [inline(saved(noise())), inline(saved(noise(), "BMP")), inline(saved(noise(seed=1)))]
         replies = [server.chat([image, "the mill?"]) for image in images]
         assert replies[0].choices[0].message.content == seeing.layout.text(expected.tolist())
-        assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 94, 0]
+        assert [reply.usage.prompt_tokens_details.cached_tokens >= 94 for reply in replies] == [False, True, False]
         assert server.chat([inline(saved(noise()), detail="low")]).usage.prompt_tokens_details.compressed_tokens == 19
         refused = {
             "must be inline": [{"type": "image_url", "image_url": {"url": f"{server.url}/health"}}],

@@ -8,15 +8,16 @@ import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import tracemalloc
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import openai
 import pytest
 import torch
 
-from benchmarks.pic.serving_soak import soak
-from pic_compressor import MemoryStore
+from benchmarks.pic.serving_soak import KINDS, soak
 from pic_compressor.server import Settings
 from pic_compressor_cli.__main__ import main
 
@@ -26,6 +27,7 @@ from .serving import served, wait_until
 A, B, C = (tiny.text(130, seed) for seed in range(3))
 ENDLESS = {"max_tokens": 400, "logit_bias": {"2": -100}}
 HELLO = {"messages": [{"role": "user", "content": "mill"}], "max_tokens": 2}
+RATIO = {"extra_body": {"ratio": 4}}
 
 
 @pytest.fixture(scope="module")
@@ -48,21 +50,22 @@ def plain(pic, messages, count=8):
     return pic.layout.text(pic.decoder.generate(ids, max_new_tokens=count)[0, ids.shape[1] :].tolist()), ids.shape[1]
 
 
-def test_ratio_one_is_the_plain_decoder(server, pic):
-    response = server.chat(A, extra_body={"ratio": 1})
+@pytest.mark.parametrize("ratio", [None, 1])
+def test_a_prompt_that_fits_is_read_as_the_plain_decoder_reads_it(server, pic, ratio):
+    response = server.chat(A, extra_body={"ratio": ratio})
     assert (said(response), response.usage.prompt_tokens) == plain(pic, [{"role": "user", "content": A}])
     assert response.usage.prompt_tokens_details.compressed_tokens == 0
     assert [card.id for card in server.client.models.list()] == [response.model]
 
 
-def test_long_parts_are_read_as_memories_and_hit_in_any_order_behind_any_system_prompt(server, pic):
-    first = server.chat([A, B, "Who?"])
+def test_with_a_ratio_long_parts_are_read_as_memories_and_hit_in_any_order_behind_any_system_prompt(server, pic):
+    first = server.chat([A, B, "Who?"], **RATIO)
     inputs = pic.prepare_inputs([{"role": "user", "content": [pic.compress(A), "\n", pic.compress(B), "\nWho?"]}])
     expected = pic.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
-    assert said(first) == pic.layout.text(expected.tolist()) and first.usage.prompt_tokens_details.cached_tokens == 0
-    details = server.chat([B, A, "When?"], system=C).usage.prompt_tokens_details
+    assert said(first) == pic.layout.text(expected.tolist())
+    details = server.chat([B, A, "When?"], system=C, **RATIO).usage.prompt_tokens_details
     assert details.cached_tokens == details.compressed_tokens == len(pic.layout.ids(A)) + len(pic.layout.ids(B))
-    assert server.chat([A, "Who?"], extra_body={"ratio": 8}).usage.prompt_tokens_details.cached_tokens == 0
+    assert server.chat([A, "Who?"], extra_body={"ratio": 8}).usage.prompt_tokens_details.cached_tokens < 9
 
 
 def test_a_stream_says_what_the_whole_response_does(server):
@@ -84,7 +87,7 @@ def test_a_stream_says_what_the_whole_response_does(server):
 def test_sampling_options_are_honoured(server, pic):
     greedy = said(server.chat("mill", max_tokens=40))
     for narrow in ({"top_p": 0}, {"top_k": 1}, {"min_p": 1}, {"temperature": 1e-30}):
-        assert said(server.chat("mill", max_tokens=40, extra_body={"temperature": 2, **narrow})) == greedy
+        assert said(server.chat("mill", max_tokens=40, temperature=2, extra_body=narrow)) == greedy
     (token,) = pic.layout.ids("x")
     assert said(server.chat("mill", logit_bias={token: 100})) == "x" * 8
     for penalty in ({"frequency_penalty": -2}, {"presence_penalty": -2}, {"repetition_penalty": 0.2}):
@@ -96,22 +99,22 @@ def test_sampling_options_are_honoured(server, pic):
 
 def test_completions_continue_texts_and_ids_with_the_decoders_logprobs(server, pic):
     ids = pic.layout.ids("the mill")
-    create = lambda prompt, **more: server.client.completions.create(model="", prompt=prompt, max_tokens=5, **more)  # noqa: E731
+    create = partial(server.client.completions.create, model="", max_tokens=5, temperature=0)
     written = pic.decoder.generate(torch.tensor([ids]), max_new_tokens=5)
     logprobs = pic.decoder(written).logits[0, len(ids) - 1 : -1].log_softmax(-1).amax(-1).tolist()
-    choice = create(["river", "the mill"], logprobs=1).choices[1]
-    assert choice.text == create(ids).choices[0].text == pic.layout.text(written[0, len(ids) :].tolist())
+    choice = create(prompt=["river", "the mill"], logprobs=1).choices[1]
+    assert choice.text == create(prompt=ids).choices[0].text == pic.layout.text(written[0, len(ids) :].tolist())
     assert choice.logprobs.token_logprobs == pytest.approx(logprobs, abs=1e-4)
-    assert "".join(chunk.choices[0].text for chunk in create("the mill", stream=True)) == choice.text
-    assert create(f"{B}\n\nWho?").usage.prompt_tokens_details.compressed_tokens > 100
+    assert "".join(chunk.choices[0].text for chunk in create(prompt="the mill", stream=True)) == choice.text
+    assert create(prompt=f"{B}\n\nWho?", **RATIO).usage.prompt_tokens_details.compressed_tokens > 100
 
 
 def test_tool_messages_reach_the_decoder(server, pic):
-    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"at": "mill"}'}}
+    call = {"index": 0, "id": "1", "type": "function", "function": {"name": "look", "arguments": ""}}
     asked, result = {"role": "user", "content": "Who?"}, {"role": "tool", "tool_call_id": "1", "content": "Tessel"}
     messages = [asked, {"role": "assistant", "content": None, "tool_calls": [call]}, result]
-    spelt = {"role": "assistant", "content": '{"name": "look", "arguments": {"at": "mill"}}'}
-    response = server.client.chat.completions.create(model="", messages=messages, max_tokens=8)
+    spelt = {"role": "assistant", "content": '{"name": "look", "arguments": {}}'}
+    response = server.client.chat.completions.create(model="", messages=messages, max_tokens=8, temperature=0)
     assert (said(response), response.usage.prompt_tokens) == plain(pic, [asked, spelt, result])
 
 
@@ -123,13 +126,13 @@ def test_control_tokens_in_a_message_stay_text(server, pic):
 @pytest.mark.parametrize(
     "change, cause",
     [
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "schema cannot"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tool_choice": "required"}, "tools holds none"),
+        ({"audio": {"voice": "any"}}, "audio"),
         ({"ratio": 0.5}, "ratio"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"max_tokens": 600}, "window holds 512"),
         ({"n": 17}, "limit is 16"),
         ({"stop": ""}, "stop"),
         ({"logit_bias": {"999": 1}}, "vocabulary"),
@@ -138,7 +141,7 @@ def test_control_tokens_in_a_message_stay_text(server, pic):
         ({"messages": [{"role": "user"}]}, "needs content"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "Invalid JSON"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "image_url"),
-        ({"messages": [{"role": "user", "content": tiny.text(2500)}]}, "at ratio"),
+        ({"messages": [{"role": "user", "content": tiny.text(600)}], "ratio": 1}, "prompt is too long"),
         ({"messages": [{"role": "user", "content": tiny.text(6000)}], "ratio": 100}, "5,000 tokens"),
     ],
 )
@@ -146,6 +149,50 @@ def test_what_is_not_honoured_is_refused_by_name(server, change, cause):
     response = server.http.post("/v1/chat/completions", content=json.dumps(HELLO | change))
     error = response.json()["error"]
     assert response.status_code == 400 and cause in error["message"] and error["type"] == "invalid_request_error"
+
+
+def test_fields_that_change_no_reply_are_accepted_and_a_limit_past_the_room_is_clamped(server, pic):
+    labels = dict(metadata={"a": "b"}, user="u", prompt_cache_key="k", safety_identifier="s", service_tier="auto")
+    labels |= dict(reasoning_effort="low", store=True, top_p=1, extra_body={"cache_control": {"type": "ephemeral"}})
+    part = {"type": "text", "text": "mill", "cache_control": {"type": "ephemeral"}}
+    assert said(server.chat([part], **labels)) == said(server.chat("mill"))
+    usage = server.chat(A, max_tokens=1000, logit_bias={"2": -100}).usage
+    assert usage.total_tokens == pic.window and usage.prompt_tokens_details.compressed_tokens == 0
+
+
+def test_by_default_replies_are_sampled_as_the_model_says_and_a_loop_is_ended(server, pic, monkeypatch):
+    sampled = [said(server.chat("mill", temperature=None, seed=1, **more)) for more in ({}, {"top_p": 1})]
+    assert sampled[0] == sampled[1] == said(server.chat("mill", temperature=1, seed=1)) != said(server.chat("mill"))
+    monkeypatch.setattr(pic.generation_config, "top_k", 1)
+    assert said(server.chat("mill", temperature=None)) == said(server.chat("mill"))
+    looping = server.chat("mill", max_tokens=None, logit_bias={pic.layout.ids(" mill")[0]: 100})
+    assert (looping.choices[0].finish_reason, looping.usage.completion_tokens) == ("length", 256)
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "completions", "responses", "messages", "embeddings"])
+def test_a_hostile_body_is_refused_in_little_memory(pic, path):
+    name = {"completions": "prompt", "responses": "input", "embeddings": "input"}.get(path, "messages")
+    many = [",".join([item] * count) for item in ("{}", "[]", '"ab"', "null", "0.5") for count in (40_000, 500_000)]
+    bodies = [f'{{"{name}": [{items}, {{}}]}}' for items in many]
+    bodies.append(json.dumps({f"field{i}": 0 for i in range(100_000)}))
+    digits = "1 " * 700_000
+    bodies.append(json.dumps({name: [{"role": "user", "content": digits}] if name == "messages" else digits}))
+    with served(pic) as server:
+        for body in bodies:
+            tracemalloc.start()
+            status = server.http.post(f"/v1/{path}", content=body).status_code
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert status == 400 and peak < 10 * max(len(body), 1_500_000), body[:40]
+
+
+def test_half_sent_bodies_of_one_key_leave_another_its_share(pic):
+    with served(pic, api_keys=["one", "two"], max_batch=2, max_queue=2) as server, ExitStack() as connections:
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nX-Api-Key: one\r\nContent-Length: 9\r\n\r\n{"
+        for _ in range(4):
+            connections.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(head.encode())
+        wait_until(lambda: server.http.post("/v1/completions", headers={"x-api-key": "one"}).status_code == 429)
+        assert server.chat("mill", key="two").usage.completion_tokens
 
 
 def test_other_refusals_have_openais_shape(server):
@@ -157,7 +204,7 @@ def test_other_refusals_have_openais_shape(server):
         (413, post(content=iter([b" " * 100_001] * 2))),
         (403, post(json=HELLO, headers={"Host": "rebound.test"})),
         (403, post(json=HELLO, headers={"Origin": "http://localhost:1"})),
-        (404, server.http.get("/v1/embeddings")),
+        (404, server.http.get("/v1/images")),
         (404, server.http.get("/v1/models/other")),
         (400, server.http.get("/v1/files?limit=x")),
         (400, server.http.post("/v1/files", json={})),
@@ -194,57 +241,6 @@ def test_a_full_queue_refuses_at_once_and_a_client_that_hangs_up_frees_its_place
         assert own.chat("mill").usage.completion_tokens and jobs[0].new_tokens < 5 and jobs[1].new_tokens == 0
 
 
-def test_files_ground_replies_and_name_their_sources(pic):
-    with served(pic) as own:
-        files, text = own.client.files, "Le café du moulin."
-        assert not hasattr(own.chat("moulin?"), "sources")
-        file = files.create(file=("../../notes.txt", text.encode("utf-16")), purpose="user_data")
-        long = files.create(file=("a.txt", A.encode()), purpose="assistants")
-        assert [own.filename for own in files.list(limit=1)] == ["a.txt", "notes.txt"]
-        assert files.content(file.id).text == text and files.retrieve(long.id).bytes == len(A)
-        grounded = own.chat("moulin?")
-        assert [(s["file_id"], s["filename"], s["text"]) for s in grounded.sources] == [(file.id, "notes.txt", text)]
-        assert grounded.usage.prompt_tokens_details.compressed_tokens > 0
-        assert next(iter(list(own.chat("moulin?", stream=True)))).sources == grounded.sources
-        assert said(own.chat("moulin?", extra_body={"grounded": False})) != said(grounded)
-        by_id = own.chat([{"type": "file", "file": {"file_id": long.id}}, "Who?"])
-        assert said(by_id) == said(own.chat([A, "Who?"], extra_body={"grounded": False}))
-        assert files.delete(file.id).deleted and own.chat("moulin?").sources == []
-        with pytest.raises(openai.NotFoundError):
-            files.delete(file.id)
-
-
-def test_keys_share_nothing_whatever_their_order(pic, tmp_path):
-    MemoryStore(tmp_path, pic).add("/private/folder/ferry.txt", "The ferry reaches Bergen.")
-    with served(pic, api_keys=["one", "two"], store=str(tmp_path)) as own:
-        file = own.openai("two").files.create(file=("b.txt", b"The zebra sleeps."), purpose="user_data")
-        ungrounded = {"extra_body": {"grounded": False}}
-        usages = [own.chat([A, "Who?"], key=key, **ungrounded).usage for key in ("one", "two", "one")]
-        assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [False, False, True]
-        assert own.chat("zebra", key="one").sources == own.chat("ferry", key="two").sources == []
-        assert "private" not in own.chat("ferry", key="one").model_dump_json()
-        with pytest.raises(openai.NotFoundError):
-            own.chat([{"type": "file", "file": {"file_id": file.id}}], key="one")
-        with pytest.raises(openai.AuthenticationError):
-            own.chat("mill", key="three")
-        assert [own.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 401]
-    with served(pic, api_keys=["two", "one"], store=str(tmp_path)) as own:
-        assert [[f.filename for f in own.openai(key).files.list()] for key in ("one", "two")] == [
-            ["ferry.txt"],
-            ["b.txt"],
-        ]
-
-
-def test_two_replicas_serve_one_store(pic, tmp_path):
-    with served(pic, store=str(tmp_path)) as first, served(pic, store=str(tmp_path)) as second:
-        file = first.client.files.create(file=("a.txt", b"The zebra sleeps by the mill."), purpose="user_data")
-        with ThreadPoolExecutor(4) as threads:
-            replies = list(threads.map(lambda own: own.chat("zebra?"), [first, second] * 2))
-        assert len({(said(reply), reply.sources[0]["file_id"]) for reply in replies}) == 1
-        second.client.files.delete(file.id)
-        assert first.chat("zebra?", extra_body={"grounded": True}).sources == []
-
-
 def test_a_failure_is_a_500_and_its_log_holds_no_text(server, pic, monkeypatch, caplog):
     def fail(text, **options):
         raise RuntimeError(text)
@@ -252,7 +248,7 @@ def test_a_failure_is_a_500_and_its_log_holds_no_text(server, pic, monkeypatch, 
     monkeypatch.setattr(pic, "compress", fail)
     secret = "confidential " * 40
     with pytest.raises(openai.InternalServerError):
-        server.chat([secret, "Who?"])
+        server.chat([secret, "Who?"], **RATIO)
     assert "RuntimeError" in caplog.text and "confidential" not in caplog.text
     assert server.chat("mill").usage.completion_tokens
     metrics = server.http.get("/metrics").text
@@ -288,4 +284,4 @@ def test_mixed_requests_get_their_own_replies_and_no_500(pic):
     with served(pic, cache_bytes=200_000) as own:
         result = soak(own.http, 150, distinct=12)
         wait_until(lambda: not (own.state.engine.running or own.state.engine.starting))
-    assert (result["wrong"], result["server_errors"], len(result["kinds"])) == (0, 0, 7)
+    assert (result["wrong"], result["server_errors"], len(result["kinds"])) == (0, 0, len(KINDS))

@@ -101,7 +101,7 @@ def test_embeddings_are_focused_stored_and_served(shipped, tmp_path):
     store.add("railway", text)
     assert store.ask(question, read="memory").text == "1871"
     with served(model) as server:
-        reply = server.chat([text[:2000], question], max_tokens=24)
+        reply = server.chat([text[:2000], question], max_tokens=24, extra_body={"ratio": 4})
     assert reply.usage.prompt_tokens_details.compressed_tokens > 300 and "1871" in reply.choices[0].message.content
 
 
