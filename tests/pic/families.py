@@ -33,6 +33,7 @@ FAMILIES = {
     "qwen3_moe": ("qwen3", {}),
     "qwen3_5_text": ("qwen3_5_think", HYBRID | dict(head_dim=16)),
     "qwen3_next": ("qwen3_instruct_2507", HYBRID | dict(head_dim=16)),
+    "qwen4_text": ("qwen3_8", HYBRID | dict(head_dim=16, indexer_budget=400, indexer_n_heads=2, indexer_head_dim=16)),
     "mistral": ("mistral_7b_v0_3", dict(sliding_window=500)),
     "mixtral": ("mistral", {}),
     "ministral3": ("mistral_medium_3_5", {}),

@@ -75,11 +75,11 @@ def multiply_bytes(sums: int, codes: int, tokens: int, inner: int, panel: int) -
     clear(sums, tiles * ROWS * LANES)
     if tokens == 1:
         for number in range(groups):
-            group, own, dots = panel + number * GROUP_WORDS, codes + number * CODE_WORDS, copies(0)
+            group, inputs, dots = panel + number * GROUP_WORDS, codes + number * CODE_WORDS, copies(0)
             for quad in range(QUADS):
                 fetch(group + quad * LANES + AHEAD, LANES)
-                dots = add_dots(dots, load(group + LANES // 2 + quad * LANES), own + quad)
-            _add_group(sums, dots, own, load_bfloat16(group))
+                dots = add_dots(dots, load(group + LANES // 2 + quad * LANES), inputs + quad)
+            _add_group(sums, dots, inputs, load_bfloat16(group))
         return
     share, step = GROUP_WORDS // tiles, groups * CODE_WORDS
     for first in range(0, groups, BLOCK_GROUPS):

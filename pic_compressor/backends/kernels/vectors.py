@@ -43,7 +43,7 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
         def typed(*given: Any) -> Any:
             def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
                 pairs = zip(values, given, parameters, strict=True)
-                return emit(builder, *(_convert(context, builder, *own) for own in pairs))
+                return emit(builder, *(_convert(context, builder, *pair) for pair in pairs))
 
             return result(*given), generate
 
@@ -116,7 +116,7 @@ def add_dots(builder: Any, sums: Any, unsigned: Any, at: Any) -> Any:
 
     The lanes of `sums` hold whole numbers, whose bits `from_whole` turns into floats.
     """
-    sums, unsigned = (builder.bitcast(own, INTS) for own in (sums, unsigned))
+    sums, unsigned = (builder.bitcast(each, INTS) for each in (sums, unsigned))
     signed = builder.shuffle_vector(
         *[builder.insert_element(INTS(None), _read(builder, at, INT), INT(0))] * 2, INTS(None)
     )
@@ -129,8 +129,8 @@ def add_dots(builder: Any, sums: Any, unsigned: Any, at: Any) -> Any:
     kind, pieces = ir.VectorType(INT, DOT_LANES), []
     for first in range(0, LANES, DOT_LANES):
         lanes = kind(list(range(first, first + DOT_LANES)))
-        own = (builder.shuffle_vector(each, each, lanes) for each in (sums, unsigned, signed))
-        pieces.append(_llvm(builder, f"x86.avx512.vpdpbusd.{32 * DOT_LANES}", kind, *own))
+        parts = (builder.shuffle_vector(each, each, lanes) for each in (sums, unsigned, signed))
+        pieces.append(_llvm(builder, f"x86.avx512.vpdpbusd.{32 * DOT_LANES}", kind, *parts))
     while len(pieces) > 1:
         lanes = ir.VectorType(INT, 2 * pieces[0].type.count)(list(range(2 * pieces[0].type.count)))
         pieces = [builder.shuffle_vector(*pieces[first : first + 2], lanes) for first in range(0, len(pieces), 2)]
@@ -162,7 +162,7 @@ def transpose(builder: Any, target: Any, target_step: Any, source: Any, source_s
     rows = [_read(builder, builder.add(source, builder.mul(source_step, step)), kind) for step in steps]
     for _ in range(4):
         orders = [order(_riffle(start, SIDE + start, SIDE)) for start in (0, half)]
-        rows = [builder.shuffle_vector(rows[row], rows[row + half], own) for row in range(half) for own in orders]
+        rows = [builder.shuffle_vector(rows[row], rows[row + half], order) for row in range(half) for order in orders]
     for row, step in zip(rows, steps, strict=True):
         _write(builder, builder.add(target, builder.mul(target_step, step)), row)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -48,7 +49,10 @@ def check_options(options: dict[str, Any]) -> None:
 
 
 def open_readers(
-    config: PicCompressorConfig, decoder: Any, tokenizer: PreTrainedTokenizerBase | None, options: dict[str, Any]
+    config: PicCompressorConfig,
+    decoder: PreTrainedModel | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+    options: dict[str, Any],
 ) -> tuple[Reader, Reader]:
     """The base that reads texts, and the decoder that reads memories. `config` comes to name them exactly."""
     if not config.decoder_model:
@@ -72,7 +76,7 @@ def exact_frequencies(model: PreTrainedModel) -> Iterator[None]:
 def _open_reader(
     config: PicCompressorConfig,
     role: str,
-    model: Any,
+    model: PreTrainedModel | None,
     tokenizer: PreTrainedTokenizerBase | None,
     options: dict[str, Any],
 ) -> Reader:
@@ -156,7 +160,7 @@ def load_frozen(name: str, revision: str | None, options: dict[str, Any]) -> Pre
     return model
 
 
-def unwrap(model: Any) -> PreTrainedModel:
+def unwrap(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
     """The language model in one that PEFT has wrapped, or that reads images. Nothing of it is changed."""
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:

@@ -23,7 +23,7 @@ from .cached_attention import Attention
 from .mirror import find_layers, mirror, projections
 from .passes import Adapter, Pass
 from .products import project
-from .quirks import QUIRKS, Quirk
+from .quirks import quirks_of
 
 Forward = Callable[..., Any]
 
@@ -71,7 +71,7 @@ class Decoder:
         self.body, self.layers = twin.get_submodule(body_path), twin.get_submodule(self.layers_path)
         self.config, self.embed = self.body.config, twin.get_input_embeddings()
         self.device, self.dtype = architecture.device, architecture.dtype
-        self.quirks: list[Quirk] = [quirk(self.body) for quirk in QUIRKS if quirk.applies_to(self.body)]
+        self.quirks = quirks_of(self.body)
         for path, module in projections(self.layers, self.layers_path):
             module.forward = partial(_project, path, _quickest_forward(module))
         for index, layer in enumerate(self.layers):

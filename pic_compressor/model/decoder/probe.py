@@ -20,6 +20,7 @@ from ..attention.architecture import Architecture, AttentionLayer, RecurrentLaye
 from ..attention.recurrent import held_states
 from ..attention.rotation import Rotary
 from .mirror import UnsupportedDecoder, find_layers, mirror, projections
+from .quirks import IndexedAttention, quirks_of
 
 POSITIONS = (1, 3, 10, 29)
 TOLERANCE = 0.02  # relative; it admits the rounding of bfloat16
@@ -97,7 +98,7 @@ AttentionMaskInterface.register(PROBE_ATTENTION, _describe_mask)
 def probe(model: PreTrainedModel) -> Architecture:
     twin, (body_path, layers_path) = mirror(model, PROBE_ATTENTION, with_hooks=False), find_layers(model)
     body, layers = twin.get_submodule(body_path), twin.get_submodule(layers_path)
-    watch = _Watch(DynamicCache(config=twin.config))
+    watch, quirks = _Watch(DynamicCache(config=twin.config)), quirks_of(body)
     for index, layer in enumerate(layers):
         if len({parameter.device for parameter in layer.parameters()}) > 1:
             raise UnsupportedDecoder(f"its layer {index} is split between devices. Give each whole layer one device")
@@ -116,9 +117,14 @@ def probe(model: PreTrainedModel) -> Architecture:
     seen = list(watch.attention.values())
     frequencies = [buffer.float() for name, buffer in body.named_buffers() if name.endswith("inv_freq")]
     rotaries = _find_rotaries(seen, frequencies)
-    attention = [_describe_layer(call, seen, rotary) for call, rotary in zip(seen, rotaries or [], strict=False)]
-    attention = attention or [_describe_layer(call, seen, Rotary(call.keys.new_zeros(0).float())) for call in seen]
+    is_movable = rotaries is not None
+    rotaries = rotaries or [Rotary(call.keys.new_zeros(0, dtype=torch.float32)) for call in seen]
+    attention = [_describe_layer(call, seen, rotary) for call, rotary in zip(seen, rotaries, strict=True)]
+    if any("indices" in call.options for call in seen) and not IndexedAttention.applies_to(body):
+        raise UnsupportedDecoder("its attention is sparse, in a way that a short trial would not show")
     window = count_positions(body.config)
+    for quirk in quirks:
+        window = quirk.positions(window)
     if all(layer.window for layer in attention):  # no prompt is let past the window, so it hides nothing
         window = min(window, *(layer.window or window for layer in attention))
         attention = [replace(layer, window=None) for layer in attention]
@@ -130,7 +136,7 @@ def probe(model: PreTrainedModel) -> Architecture:
         dtype=embedding.dtype,
         attention={layer.index: layer for layer in _of_one_shape(attention)},
         recurrent=watch.recurrent,
-        is_movable=rotaries is not None,
+        is_movable=is_movable,
         positions=window,
     )
 
@@ -141,7 +147,7 @@ def sample_ids(vocabulary: int, count: int) -> Tensor:
 
 
 def _describe_layer(call: _Seen, calls: Sequence[_Seen], rotary: Rotary) -> AttentionLayer:
-    window, is_chunked = (0, 0) if call.mask is None else call.mask.flatten().tolist()
+    window, is_chunked = (0, 0) if call.mask is None or "indices" in call.options else call.mask.flatten().tolist()
     distinct_keys = list(dict.fromkeys(id(other.keys) for other in calls))
     return AttentionLayer(
         index=call.index,

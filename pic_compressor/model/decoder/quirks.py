@@ -1,4 +1,4 @@
-"""What a few decoders do outside their modules' inputs, and so get wrong when tokens come packed, or as embeddings."""
+"""What a few decoders would get wrong when tokens come packed, as embeddings, or without transformers' cache."""
 
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,10 @@ class Quirk:
     @staticmethod
     def applies_to(body: PreTrainedModel) -> bool:
         raise NotImplementedError
+
+    def positions(self, count: int) -> int:
+        """How many of the `count` positions in the decoder's window PIC can use."""
+        return count
 
     def options(self, embeddings: Tensor) -> dict[str, Any]:
         """More arguments for the body's `forward`, beside its (1, tokens, hidden) `embeddings`."""
@@ -84,4 +88,36 @@ class AttentionTemperature(Quirk):
         return (queries * scales[:, None, None].to(queries.device)).to(queries.dtype)
 
 
-QUIRKS: list[type[Quirk]] = [PerLayerEmbeddings, AttentionTemperature]
+class IndexedAttention(Quirk):
+    """Qwen4, DeepSeek-V3.2 and GLM-5 attend to the few thousand keys that an indexer picks, by a cache of its own.
+
+    Up to that number it picks them all. So the window ends there, and the indexer is not run.
+    """
+
+    BUDGETS = ("indexer_budget", "index_topk")
+
+    def __init__(self, body: PreTrainedModel) -> None:
+        super().__init__(body)
+        for path, module in body.named_modules():
+            if path.endswith(".indexer"):
+                module.forward = self._pick_first
+
+    @staticmethod
+    def applies_to(body: PreTrainedModel) -> bool:
+        is_indexed = "indexed_attention" in (getattr(body.config, "layer_types", None) or ())
+        return is_indexed and any(hasattr(body.config, name) for name in IndexedAttention.BUDGETS)
+
+    def positions(self, count: int) -> int:
+        return min(count, *(getattr(self.body.config, name, count) for name in self.BUDGETS))
+
+    @staticmethod
+    def _pick_first(hidden_states: Tensor, **options: Any) -> Tensor:
+        """It goes only into a mask, which PIC's attention does not read."""
+        return hidden_states.new_zeros(*hidden_states.shape[:2], 1, dtype=torch.long)
+
+
+QUIRKS: list[type[Quirk]] = [PerLayerEmbeddings, AttentionTemperature, IndexedAttention]
+
+
+def quirks_of(body: PreTrainedModel) -> list[Quirk]:
+    return [quirk(body) for quirk in QUIRKS if quirk.applies_to(body)]

@@ -60,18 +60,18 @@ class Levels:
             spread = _spreads(centred.square().mean(dim=0))
             codes, peaks = to_codes(centred / spread, bits)
             return codes, cls(bits, peaks, mean, spread)
-        cells, own = slots.float().movedim(1, 3), owners.long()
-        counts = torch.bincount(own.flatten(), minlength=own.shape[0] * own.shape[1]).clamp(min=1)[:, None, None]
+        cells, heads = slots.float().movedim(1, 3), owners.long()
+        counts = torch.bincount(heads.flatten(), minlength=heads.shape[0] * heads.shape[1]).clamp(min=1)[:, None, None]
 
         def head_means(numbers: Tensor) -> Tensor:
             sums = numbers.new_zeros(len(counts), *numbers.shape[3:])
-            return sums.index_add_(0, own.flatten(), numbers.flatten(0, 2)) / counts
+            return sums.index_add_(0, heads.flatten(), numbers.flatten(0, 2)) / counts
 
         means, spreads = head_means(cells).half(), None
-        cells = cells - means[own]
+        cells = cells - means[heads]
         if bits == 4:
             spreads = _spreads(head_means(cells.square()))
-            cells = cells / spreads[own]
+            cells = cells / spreads[heads]
         codes, peaks = (x.movedim(3, 1).contiguous() for x in to_codes(cells, bits))
         return codes, cls(bits, peaks, means, spreads)
 
@@ -79,7 +79,7 @@ class Levels:
         slots = from_codes(codes, self.steps, self.bits)
         if owners is None:
             return slots if self.means is None or self.spreads is None else slots * self.spreads + self.means
-        means, spreads = (own[owners.long()].movedim(3, 1) for own in self.frames.unbind(1))
+        means, spreads = (frame[owners.long()].movedim(3, 1) for frame in self.frames.unbind(1))
         return torch.addcmul(means, slots, spreads).contiguous()
 
     @property
@@ -96,7 +96,7 @@ class Levels:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: own for name, own in vars(self).items() if isinstance(own, Tensor)}
+        return {name: tensor for name, tensor in vars(self).items() if isinstance(tensor, Tensor)}
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Levels | None":
@@ -105,4 +105,4 @@ class Levels:
         return cls(int(tensors.get("bits", 8)), tensors["peaks"], tensors.get("means"), tensors.get("spreads"))
 
     def to(self, device: torch.device) -> "Levels":
-        return Levels(self.bits, **{name: own.to(device) for name, own in self.tensors.items()})
+        return Levels(self.bits, **{name: tensor.to(device) for name, tensor in self.tensors.items()})
