@@ -22,6 +22,7 @@ from .pic import (
     serving_tables,
     speed_tables,
     store_tables,
+    tables,
 )
 
 PAGES: dict[str, Callable[[], dict[str, str]]] = {
@@ -31,6 +32,7 @@ PAGES: dict[str, Callable[[], dict[str, str]]] = {
     "pic-results.md": lambda: quality_tables.tables() | peers_tables.tables() | paper_tables.tables(),
     "pic-decoders.md": lambda: decoders.tables() | segments.tables(),
     "pic-embeddings.md": embeddings.tables,
+    "pic-files.md": tables.tables,
     "pic-images.md": images.tables,
     "pic-store.md": store_tables.store,
     "pic-chat.md": store_tables.chat,
@@ -43,9 +45,9 @@ PAGES: dict[str, Callable[[], dict[str, str]]] = {
 
 
 def main() -> None:
-    for name, tables in PAGES.items():
+    for name, make_tables in PAGES.items():
         page = harness.DOCS / name
-        page.write_text(pages.fill(page.read_text(encoding="utf-8"), tables()), encoding="utf-8")
+        page.write_text(pages.fill(page.read_text(encoding="utf-8"), make_tables()), encoding="utf-8")
     plot.main()
     plot.draw("pic-embeddings", embeddings.curve)
     peers_tables.draw()

@@ -17,7 +17,7 @@ WHITES = (1, 255, 4095, 65535)  # of floats, and of 8, 12 and 16 bits, whatever 
 LIGHT = 230  # what is drawn in no darker grey would vanish on white
 STRIP_PIXELS = 2_000_000  # so many are converted at a time
 TALL = 2.5  # an image more times as tall as it is wide is read in parts
-PART_HEIGHT = 2  # of its width
+PART_HEIGHT = 2  # times its width, which fills two columns of tiles
 MAX_PARTS = 12
 OVERLAP = 0.04  # of a part's height, so that a line of text at its edge is whole in one of two parts
 
@@ -38,7 +38,8 @@ def check_pixels(image: Any, name: str = "The image") -> None:
 
 def count_parts(width: int, height: int, longest_side: int) -> int:
     """In how many parts an image is read, each of which the model shrinks to `longest_side`."""
-    return math.ceil(height / max(PART_HEIGHT * width, longest_side)) if height > TALL * width else 1
+    is_tall = height > max(TALL * width, longest_side)
+    return max(height // max(PART_HEIGHT * width, longest_side), 2) if is_tall else 1
 
 
 def cut(image: Any, count: int) -> list[Any]:
