@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from statistics import median_high
 
 Cells = Sequence[str]
@@ -63,10 +62,11 @@ def join_header(rows: Sequence[Cells]) -> list[str] | None:
     is_spanned = any(name and not group for group, name, _ in columns[1:])
     if not is_spanned or not any(name and _kind(cell) == "value" for _, name, cell in columns):
         return None
-    groups = accumulate(upper, lambda last, cell: cell or last)
-    return [
-        f"{group} {name}".strip() if name else cell for group, cell, name in zip(groups, upper, lower, strict=False)
-    ]
+    names, group = [], ""
+    for cell, name in zip(upper, lower, strict=True):
+        group = cell or group
+        names.append(f"{group} {name}".strip() if name else cell)
+    return names
 
 
 def side_by_side(grid: Sequence[Cells]) -> list[list[Cells]]:
