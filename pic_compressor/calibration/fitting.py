@@ -18,16 +18,18 @@ from ..model.configuration_pic import PicCompressorConfig
 from ..model.decoder.branches import Tree
 from ..model.hub.card import record_stage, round_weights
 from ..model.inputs.pixels import is_image
+from ..model.inputs.salience import count_rarity
 from ..model.inputs.segments import segment_edges
 from ..model.inputs.vision import Picture
 from ..model.memory.tensor_file import read_tensors, write_tensors
 from ..model.modeling_pic import PicCompressorModel
 from ..model.writers.oracle import Oracle
+from .corrections import fit_scales
 from .drawings import draw
 from .focus_heads import find_focus_heads
 from .samples import OPENINGS, Progress, write_samples
 
-CALIBRATION_VERSION = 2  # raise it when the method changes, so that no stale result is reused
+CALIBRATION_VERSION = 3  # raise it when the method changes, so that no stale result is reused
 CALIBRATED_SETTINGS: dict[str, Any] = {
     "context_slots": 128,
     "answer_opening": 'The answer is "',
@@ -38,7 +40,11 @@ PICTURE_REQUESTS = ("Read out all the text in this image.", "Describe this image
 DRAWINGS, MAX_PICTURES, REPLY_TOKENS = 6, 16, 112
 SAMPLES, SAMPLE_TOKENS = len(OPENINGS), 256
 MIN_TOKENS = 16
-WRITING_COST, FOCUS_COST = 0.6, 0.1  # of writing the samples and of finding the heads, beside judging the samples
+# Of writing the samples, fitting the scales and finding the heads, beside judging the samples.
+WRITING_COST, SCALING_COST, FOCUS_COST = 0.6, 0.6, 0.1
+FLOOR_QUANTILE = 0.75  # cells worth less than this are dropped at 4x, and how much less is of no use to learn
+HEAD_WEIGHT = 0.7  # of a head's mean worth. Repeating a text leans on fewer heads than answering does
+SALIENCE_WEIGHT = 0.3  # questions ask for names and numbers, more than a repeat shows
 RIDGES = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)  # for each token
 
 
@@ -138,16 +144,20 @@ def _check_text(text: Any) -> str:
 
 def _fit(model: PicCompressorModel, samples: list[list[int]] | None) -> tuple[dict[str, Tensor], dict[str, str]]:
     judged = sum(map(len, samples)) if samples else SAMPLES * SAMPLE_TOKENS
-    total = judged * (1 + FOCUS_COST + (0 if samples else WRITING_COST))
+    total = judged * (1 + SCALING_COST + FOCUS_COST + (0 if samples else WRITING_COST))
     shape = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
     with tqdm(total=total, desc=f"Calibrating {model.decoder_name}, once", bar_format=shape, mininterval=1) as bar:
         oracle, regression = Oracle(model.reader), Regression()
         length = min(SAMPLE_TOKENS, oracle.longest)
         samples = samples or write_samples(model, length, Progress(bar, WRITING_COST))
         for ids in samples:
-            regression.add(*oracle(ids[:length]))
+            inputs, worth = oracle(ids[:length])
+            regression.add(inputs, worth.logaddexp(worth.flatten().quantile(FLOOR_QUANTILE)))
             bar.update(len(ids))
-        fitted = _apply_regression(model, "selector", regression)
+        fitted = _scores(model, "selector", regression, HEAD_WEIGHT, SALIENCE_WEIGHT)
+        _apply(model, fitted := fitted | {"rarity": count_rarity(samples, model.config.vocab_size).half()})
+        scales = fit_scales(model, [ids[:length] for ids in samples], bar, SCALING_COST * judged)
+        _apply(model, fitted := fitted | {"selector.scale": scales.half()})
         find_focus_heads(model, list(map(model.layout.text, samples)))
         bar.update(total - bar.n)
     return fitted, {"tokens": str(regression.tokens), "focus_heads": json.dumps(model.config.focus_heads)}
@@ -163,15 +173,19 @@ def _fit_pictures(model: PicCompressorModel, pictures: list[Picture]) -> dict[st
         replies = model.continue_trees([layout.context(picture)], [Tree([], requests)], REPLY_TOKENS)
         following = [token for request, reply in zip(requests, replies, strict=True) for token in request + reply]
         regression.add(*oracle.judge(picture.embeddings, following))
-    return _apply_regression(model, "picture_selector", regression)
-
-
-def _apply_regression(model: PicCompressorModel, selector: str, regression: "Regression") -> dict[str, Tensor]:
-    weights, means = regression.solve()
-    unused = torch.zeros_like(model.compressor.get_parameter("selector.shared_score"))
-    scores = {"token_score": weights.half(), "head_score": (means - means.mean()).half(), "shared_score": unused}
-    _apply(model, fitted := {f"{selector}.{name}": tensor for name, tensor in scores.items()})
+    _apply(model, fitted := _scores(model, "picture_selector", regression, 1, 0))
     return fitted
+
+
+def _scores(
+    model: PicCompressorModel, selector: str, regression: "Regression", head_weight: float, salience_weight: float
+) -> dict[str, Tensor]:
+    """The weights by which that selector scores cells."""
+    weights, means = regression.solve()
+    by_features = torch.zeros_like(model.compressor.get_parameter(f"{selector}.shared_score"))
+    by_features[0] = salience_weight
+    scores = {"token_score": weights, "head_score": head_weight * (means - means.mean()), "shared_score": by_features}
+    return {f"{selector}.{name}": tensor.half() for name, tensor in scores.items()}
 
 
 class Regression:

@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoModel
 
 import pic_compressor
+from pic_compressor.calibration import corrections
 from pic_compressor.model.decoder import loading
 from pic_compressor.store import memory_store
 
@@ -53,6 +54,11 @@ def words_alone(request, monkeypatch):
     """Tiny texts have no meaning to find. A test that takes `meanings` gets the true default."""
     if "meanings" not in request.fixturenames:
         monkeypatch.setattr(memory_store, "DEFAULT_EMBEDDER", "none")
+
+
+@pytest.fixture(autouse=True)
+def short_calibrations(monkeypatch):
+    monkeypatch.setattr(corrections, "TEXTS", 2)
 
 
 @pytest.fixture

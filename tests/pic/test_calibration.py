@@ -1,12 +1,16 @@
 """`from_decoder`: the oracle beside a naive one, the regression, the cache, and segments that attend to a memory."""
 
+import random
+
 import pytest
 import torch
 from torch.testing import assert_close
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
 from _brillm_pic import terminal
 from pic_compressor import MemoryStore, PicCompressorModel
+from pic_compressor.calibration import corrections
 from pic_compressor.calibration import fitting as calibration
 from pic_compressor.model.writers.oracle import Oracle
 from pic_compressor.training import Mix, PicCollator, distillation_examples
@@ -70,6 +74,28 @@ def test_calibrated_scores_follow_the_oracle_on_other_text(base):
     routes = model.compress(tiny.text(18, seed=9), ratio=1).routes
     pairs = torch.stack([routes.scores.float().flatten(), Oracle(model.reader)(ids)[1].mT.flatten()])
     assert torch.corrcoef(pairs)[0, 1] > 0.5
+
+
+@torch.no_grad()
+def test_the_fitted_scales_bring_the_decoder_nearer_to_its_reading_of_the_text(base, monkeypatch):
+    monkeypatch.setattr(corrections, "EPOCHS", 8)
+    model, ids = tiny.make_model(base, trained=False), list(range(20, 80))
+    example = corrections._example(model, ids, corrections.RATIOS[0], random.Random(0))
+    scales = corrections.fit_scales(model, [ids], tqdm(disable=True), 1)
+    before, after = (corrections._divergence(model, example, x) for x in (0 * scales, scales))
+    model.compressor.selector.scale.copy_(scales)
+    written = corrections._example(model, ids, corrections.RATIOS[0], random.Random(0))
+    assert after < 0.98 * before
+    assert_close(corrections._divergence(model, written, 0 * scales), after)
+
+
+def test_the_exact_method_keeps_the_oracles_best_cells(base):
+    model, text = tiny.make_model(base, trained=False, method="exact"), tiny.text(12)
+    memory, worth = model.compress(text), Oracle(model.reader)(model.layout.ids(text))[1]
+    best = worth.transpose(0, 1).flatten().topk(memory.routes.owners.numel()).indices.sort().values
+    assert memory.routes.owners.permute(2, 0, 1).flatten().tolist() == (best % 6).tolist()
+    with pytest.raises(ValueError, match="needs carrier='kv'"):
+        tiny.make_model(base, carrier="embeddings").compress(text, method="exact")
 
 
 def test_a_calibration_is_kept_for_its_decoder_and_data_and_is_an_ordinary_checkpoint(

@@ -81,6 +81,16 @@ def test_with_absolute_positions_a_memory_is_read_only_where_it_was_written(tmp_
             use()
 
 
+@torch.no_grad()
+def test_gpt_2_with_its_real_weights_recalls_a_name_from_half_of_its_cells():
+    model = PicCompressorModel(PicCompressorConfig(base_model="openai-community/gpt2", lora_rank=1))
+    text, after = "The ferry at Tessel was built in 1874 by Orla Quimby, who had come from the north.", " Orla"
+    ids = torch.tensor([model.layout.ids(after)])
+    assert_close(model(ids, memory=model.compress(text, 1)).logits[0], plain_logits(model, text, after), **CLOSE)
+    replies = (model.generate(ids, memory=x, max_new_tokens=3) for x in (model.compress(text, 2, method="exact"), None))
+    assert ["Quimby" in model.tokenizer.decode(reply[0]) for reply in replies] == [True, False]
+
+
 def test_what_the_trial_cannot_match_is_refused_by_name(monkeypatch):
     def load(decoder):
         return PicCompressorModel(PicCompressorConfig(), decoder, tiny.make_tokenizer())

@@ -33,7 +33,6 @@ class Loaded:
             architecture = probe(model)
             if with_trial:
                 run_trial(model, architecture)
-            # On some CPUs bitsandbytes rewrites its weights when they are first used, so the snapshot comes last.
             return cls(Decoder(model, architecture), Snapshot(model), weight_bits)
 
     @property

@@ -161,7 +161,7 @@ def load_frozen(name: str, revision: str | None, options: dict[str, Any]) -> Pre
 
 
 def unwrap(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
-    """The language model in one that PEFT has wrapped, or that reads images. Nothing of it is changed."""
+    """The language model in one that PEFT has wrapped, or that reads images."""
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
             raise ValueError(f"PIC cannot read through a decoder with {model.active_peft_config.peft_type.value}.")
@@ -175,6 +175,9 @@ def unwrap(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
             f"{name} is offloaded to the CPU or to disk ({', '.join(sorted(devices))}). PIC shares its weights between "
             "compressor and decoder, and needs them all on accelerators, or all on the CPU."
         )
+    if getattr(model.config, "quantization_config", None):
+        with torch.no_grad():  # bitsandbytes and compressed-tensors may rewrite their weights at the model's first call
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device))
     return language_model(model) if model.config.model_type in VISION_ARCHITECTURES else model
 
 

@@ -5,8 +5,12 @@ A cell's worth is the largest, over the repeat's positions p and the query heads
     attention(p → cell) · ‖W_O v‖ · g_p
 
 where g_p is the norm of the gradient, at that layer's attention output, of the last states' summed squared norm. This
-is kvpress's KVgrad, which builds on KVzip (Kim et al. 2025).
+is kvpress's KVgrad, which builds on KVzip (Kim et al. 2025). Where quantised projections give no gradients, g_p
+is one over the norm of the layer's input.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -81,13 +85,24 @@ class Oracle:
 
         positions = start + reader.tensor(range(len(ids)))
         forward = Pass(cache, Packing([len(ids)], positions.device), positions, queries=queries, adapter=note)
-        forward.is_normed = False
+        inputs: list[Tensor] = []
+        forward.is_normed, forward.observe = False, lambda _, hidden, __: inputs.append(hidden.detach())
         norm = reader.run(forward, reader.embed(reader.tensor(ids)).requires_grad_()).float().square().sum()
-        norm = norm / norm.detach().sqrt()  # at a size that 16 bits hold
-        gradients = torch.autograd.grad(norm, [outputs[path] for path in paths])
-        return queries, {
-            layer: g.float().norm(dim=-1).flatten() for layer, g in zip(self.layers, gradients, strict=True)
-        }
+        pulls = [1 / inputs[layer.index].float().norm(dim=-1).to(layer.device) for layer in self.layers]
+        with allowing_no_gradients(reader):  # the root keeps them at a size that 16 bits hold
+            gradients = torch.autograd.grad(norm / norm.detach().sqrt(), [outputs[path] for path in paths])
+            pulls = [gradient.float().norm(dim=-1).flatten() for gradient in gradients]
+        return queries, dict(zip(self.layers, pulls, strict=True))
+
+
+@contextmanager
+def allowing_no_gradients(reader: Reader) -> Iterator[None]:
+    """Leaves the block if the decoder is quantised, and its projections have no backward pass."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or not hasattr(reader.model.config, "quantization_config"):
+            raise
 
 
 def _attention(layer: AttentionLayer, queries: Tensor, keys: Tensor) -> Tensor:
