@@ -1,50 +1,46 @@
-"""Compress a document once, answer questions from its memory, and compare with reading the text."""
+"""Store a document once, and answer from its memories: each answer with its quote, or declined."""
 
+import textwrap
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from transformers import AutoModel
 
 import pic_compressor
+from pic_compressor.files import load_document
 
-QUESTIONS = {  # each with words that a right answer holds
-    "When was the Skerrow Light Railway Company founded?": "1871",
-    "What was the Lathe Viaduct built of?": "granite",
-    "What was the name of the steamer that was wrecked on the reef?": "Amber Star",
-    "What did islanders call the petrol railcar?": "Biscuit Tin",
-    "What is the battery locomotive named?": "Petrel",
-}
-
-
-def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
+DOCUMENT = Path(__file__).parents[1] / "LICENSE"  # the Apache License 2.0
+QUESTIONS = [
+    "Which version of the license is this?",
+    "What percentage of an entity's shares gives control of it?",
+    "Can I use the licensor's trademarks?",
+    "How do I apply the license to my own work?",
+    "How much does a commercial license cost?",  # it does not say
+]
 
 
-def main(text: str, questions: dict[str, str]) -> None:
+def main(document: Path, questions: list[str]) -> None:
     model = AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT)
-    model.ask("What is this?", model.compress("A warm-up, so that neither side pays for the first call."))
+    store = pic_compressor.MemoryStore(None, model)
+    store.add(document.name, load_document(document))
 
-    memory, compression = timed(model.compress, text)
-    ratio = memory.num_tokens / len(memory)
-    print(f"{len(text.split()):,} words, {memory.num_tokens:,} tokens -> {len(memory):,} slots ({ratio:.1f}x)")
-    print(f"Compressed once, in {compression:.1f} s\n")
+    start = time.perf_counter()
+    memory = store.get(document.name)
+    sizes = f"{memory.num_tokens:,} tokens in {len(memory):,} slots"
+    print(f"{document.name}: {sizes}, compressed once in {time.perf_counter() - start:.1f} s")
 
-    # Each side reads its context once for all of the questions.
-    contexts = {"text": text, "memory": memory}
-    runs = {name: timed(model.ask_many, [list(questions)], [context]) for name, context in contexts.items()}
-    for at, (question, expected) in enumerate(questions.items()):
-        print(f"{question}  (the document says: {expected})")
-        for name, ((answers,), _) in runs.items():
-            print(f"  {name + ':':8}{' '.join(answers[at].split())}")
-    print()
-    for name, ((answers,), seconds) in runs.items():
-        right = sum(words.lower() in answer.lower() for words, answer in zip(questions.values(), answers, strict=True))
-        included = f", or {seconds + compression:.1f} s with the compression" if name == "memory" else ""
-        print(f"From the {name}: {right} of {len(questions)} right in {seconds:.1f} s{included}")
+    for question in questions:
+        answer = store.ask(question)
+        print(f"\n{question}\n{paragraph(answer.text, '  ')}")
+        if answer.quote:
+            print(paragraph(answer.quote.text, "    > "))
+            verdict = "the closest passage" if answer.declined else f"confidence {answer.confidence:.2f}"
+            print(f"    {answer.quote.document_id}, line {answer.quote.line}; {verdict}")
+
+
+def paragraph(text: str, margin: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 110, initial_indent=margin, subsequent_indent=margin)
 
 
 if __name__ == "__main__":
-    main(Path(__file__).with_name("lighthouse_railway.md").read_text(encoding="utf-8"), QUESTIONS)
+    main(DOCUMENT, QUESTIONS)

@@ -11,8 +11,9 @@ from pic_compressor.model.inputs.pixels import is_image
 from pic_compressor.model.memory.tensor_file import check_destination
 from pic_compressor.store.folders import is_store
 
-from .index import name_sources, read_folder
-from .inputs import load_model, read_inputs
+from .answers import say_evidence, show_json
+from .index import read_folder
+from .inputs import load_model, read_documents, read_inputs
 from .options import ChatOptions
 
 
@@ -57,7 +58,7 @@ def open_chat(options: ChatOptions) -> Chat:
         model = load_model(options)
         store = read_folder(options.document, model, None if is_store(options.document) else options.ratio)
         return Chat(model, options.system, store, options.budget, options.ratio)
-    document = read_inputs([options.document])[0] if options.document else None
+    document = read_documents([options.document])[0] if options.document else None
     return Chat(load_model(options, [document]), options.system, document, options.budget, options.ratio)
 
 
@@ -70,7 +71,7 @@ def is_about(chat: Chat, name: str) -> bool:
         return given == held
     if held.spans[-1][1]:
         return given.spans == held.spans
-    first, second = (own.dequantize().slots.cpu().float() for own in (given, held))
+    first, second = (memory.dequantize().slots.cpu().float() for memory in (given, held))
     # Images have no characters to compare, and another thread count may choose a few other cells.
     return given.spans == held.spans and bool(first.norm().isclose(second.norm(), rtol=1e-4))
 
@@ -79,11 +80,15 @@ def reply(chat: Chat, message: str, options: ChatOptions) -> None:
     try:
         with closing(chat.stream(message, options.max_new_tokens)) as pieces:
             for piece in pieces:
-                show(piece, end="")
+                show("" if options.json else piece, end="")
     except KeyboardInterrupt:
         say("", "(dropped)")
-        chat.sources = []
-    show("")
-    name_sources(chat.sources, None if isinstance(chat.document, MemoryStore) else options.document)
+        chat.answer = None
+    if not options.json:
+        show("")
+    if chat.answer and options.json:
+        show_json(chat.answer)
+    elif chat.answer:
+        say_evidence(chat.answer, None if isinstance(chat.document, MemoryStore) else options.document)
     if options.history:
         chat.save(options.history)

@@ -1,7 +1,6 @@
 """`pic-compressor index`"""
 
 import math
-import os
 import re
 import shutil
 from collections import defaultdict
@@ -14,9 +13,9 @@ from accelerate.utils import gather_object
 
 from _brillm_pic.terminal import say
 from pic_compressor import MemoryStore, PicCompressorModel
-from pic_compressor.store import Source
 from pic_compressor.store.folders import Changes, finish, is_store, make_plan, read_files, sync
 
+from .answers import short_path
 from .inputs import load_model
 from .options import IndexOptions
 
@@ -90,30 +89,22 @@ def update(store: MemoryStore, names: list[str], state: PartialState) -> str | N
     return None
 
 
-def read_folder(name: str, model: PicCompressorModel, ratio: float | None) -> MemoryStore:
+def read_folder(name: str, model: PicCompressorModel, ratio: float | None, embedder: str | None = None) -> MemoryStore:
     """The store in that folder, or else a temporary one of its files."""
     if is_store(name):
         return MemoryStore(name, model, ratio)
-    store = MemoryStore(None, model, ratio)
+    store = MemoryStore(None, model, ratio, embedder=embedder)
     report(sync(store, [name]))
     if not len(store):
         raise ValueError(f"{name} holds no file that could be read.")
     return store
 
 
-def name_sources(sources: list[Source], document: str | None = None) -> None:
-    """`document` stands for their ids, where all are of one file."""
-    for source in sources:
-        place = [f"page {source.page}"] * bool(source.page) + [f'under "{source.heading}"'] * bool(source.heading)
-        where = ", ".join([document or source.document_id, *place, f"characters {source.start} to {source.end}"])
-        say(f"Source: {where}" + " (a stored copy: the file is out of reach)" * source.out_of_reach)
-
-
 def report(changes: Changes) -> None:
     """What was left out, and why."""
     by_reason = defaultdict(list)
     for name, reason in changes.skipped.items():
-        by_reason[reason].append(os.path.relpath(name) if Path(name).is_relative_to(Path.cwd()) else name)
+        by_reason[reason].append(short_path(name))
     for reason, names in by_reason.items():
         more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
         say(f"Skipped ({reason}): {', '.join(names[:NAMES_SHOWN])}{more}")

@@ -10,18 +10,15 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-import pic_compressor
 from pic_compressor import Memory, PicCompressorConfig, PicCompressorModel
-from pic_compressor.files import load_stream, noted_text, shown
+from pic_compressor.files import Document, load_stream, noted_text, shown
 from pic_compressor.formats.images import is_image_file, load_image
 from pic_compressor.model.hub.saving import draft_folder
 from pic_compressor.model.inputs.pixels import is_image
 
-from .makers import made_with
+from .makers import SHIPPED, made_with
 from .options import ModelOptions
 
-SHIPPED = {"kv": pic_compressor.DEFAULT_CHECKPOINT, "embeddings": pic_compressor.EMBEDDINGS_CHECKPOINT}
-SHIPPED |= pic_compressor.CHECKPOINTS
 HEADER_BYTES = 10
 
 
@@ -55,9 +52,18 @@ def is_safetensors(header: bytes) -> bool:
     return header[4:HEADER_BYTES] == b'\0\0\0\0{"'
 
 
-def read_inputs(names: list[str]) -> list[Any]:
-    """Texts, images and memories, told apart by their contents. Read first, so that a bad file fails quickly."""
+def read_documents(names: list[str]) -> list[Any]:
+    """Documents, images and memories, told apart by their contents. Read first, so that a bad file fails quickly."""
     return [_read_standard_input() if name == "-" else _read_file(name) for name in names]
+
+
+def read_inputs(names: list[str]) -> list[Any]:
+    """As `read_documents`, with each document as its text."""
+    return texts_of(read_documents(names))
+
+
+def texts_of(items: list[Any]) -> list[Any]:
+    return [item.text if isinstance(item, Document) else item for item in items]
 
 
 def read_source(name: str, reason: str) -> Any:
@@ -81,7 +87,9 @@ def compress_inputs(
 def _read_stream(stream: Any, name: str, suffix: str = "") -> Any:
     if is_image_file(stream.peek(), suffix):
         return load_image(stream, name)
-    return noted_text(load_stream(stream, name, suffix), name)
+    document = load_stream(stream, name, suffix)
+    noted_text(document, name)
+    return document
 
 
 def _read_file(name: str) -> Any:

@@ -1,10 +1,10 @@
 """`pic-compressor summarize`"""
 
+from _brillm_pic.terminal import say, show
 from pic_compressor import summarize
 
 from .inputs import load_model, read_source
 from .options import SummarizeOptions
-from .terminal import show
 
 
 def run(options: SummarizeOptions) -> None:
@@ -14,5 +14,7 @@ def run(options: SummarizeOptions) -> None:
     read = "text" if options.uncompressed else "memory"
     summary = summarize(load_model(options), text, options.max_new_tokens, options.section_tokens, read, options.ratio)
     for section in summary.sections if options.sections else ():
-        show(f"[characters {section.start} to {section.end}] {section.text}\n")
+        show(f"[characters {section.start} to {section.end}{', cut' * section.is_cut}] {section.text}\n")
     show(summary.text)
+    if summary.is_cut:
+        say("(Cut short: this summary, or that of a section, reached --max_new_tokens.)")

@@ -114,7 +114,7 @@ def early_facts(model: PicCompressorModel, held_out: list[Conversation], histori
         chat = Chat(model)
         for exchange in (told + exchanges(held_out[number * len(held_out) // histories :]))[: FACT_TURNS // 2]:
             chat.add(*exchange)
-        replies["chat"] += [chat._generate(question, 24, {})[0] for _, question, _ in FACTS]
+        replies["chat"] += [chat._reply(question, 24, {}).text for _, question, _ in FACTS]
         for name, view in {"memory": "chat", "truncated": "truncated"}.items():
             replies[name] += map(model.layout.text, model.continue_trees([views(chat)[view]], [tree], 24))
     wanted = [answer.lower() for _, _, answer in FACTS] * histories
@@ -131,7 +131,7 @@ def timing(model: PicCompressorModel, held_out: list[Conversation]) -> dict[str,
     times: dict[str, list[float]] = {"chat": [], "rereading": []}
     for message, reply in following[:3]:
         plain = model.prepare_inputs([*chat.messages, {"role": "user", "content": message}])["input_ids"]
-        times["chat"].append(seconds(partial(chat._generate, message, 1, {})))
+        times["chat"].append(seconds(partial(chat._reply, message, 1, {})))
         times["rereading"].append(seconds(lambda ids=plain: made.append(model.decoder(ids, logits_to_keep=1).cache)))  # type: ignore[misc]
         past = model.reader.prefill([model.layout.chat(chat.context(message), add_generation_prompt=True)])
         sizes = {"chat": round(past.nbytes / 1e6, 1), "rereading": round(cache_bytes(made.pop()) / 1e6, 1)}

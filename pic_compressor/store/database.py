@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-STORE_VERSION = 2
+STORE_VERSION = 3
 FILE_NAME = "store.sqlite"
 PAGE_BYTES = 4096
 WAIT_SECONDS = 600
@@ -56,6 +56,7 @@ CREATE TABLE vectors (
 CREATE TABLE revision (number INTEGER NOT NULL);
 INSERT INTO revision VALUES (0)
 """
+ADDED_IN_3 = "ALTER TABLE documents ADD COLUMN unit TEXT"
 
 
 class Database:
@@ -92,7 +93,7 @@ class Database:
             connection.execute(f"PRAGMA {pragma}")
         connection.execute("BEGIN IMMEDIATE")
         if not self._version(connection):  # another process may have come first
-            for statement in f"{SCHEMA};{ADDED_IN_2}".split(";"):
+            for statement in f"{SCHEMA};{ADDED_IN_2};{ADDED_IN_3}".split(";"):
                 connection.execute(statement)
             connection.execute("INSERT INTO settings VALUES (?)", [json.dumps(settings)])
             connection.execute(f"PRAGMA user_version = {STORE_VERSION}")

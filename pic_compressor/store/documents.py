@@ -1,17 +1,21 @@
 """Documents as rows: cutting them into segments, and keeping what an edit leaves alone."""
 
 import json
+import re
 import sqlite3
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from ..formats.document import Document
 from .outline import Outline
 from .terms import count_terms
 from .vectors import write_vectors
 
 Cutter = Callable[[str], list[tuple[int, int, int]]]  # a text -> each segment's start, end and slots
+
+PHRASE = re.compile(r"(?:\b[^\W\d]+,? ){5}[^\W\d]|[^\W\d]{20}")  # six words in a row, or a script without spaces
 
 
 @dataclass(frozen=True)
@@ -21,24 +25,38 @@ class Segment:
     start: int
     end: int
     slots: int
-    page: int | None
+    page: int | None  # or slide
     text: str
     heading: str
     header: str  # of the table in whose rows it starts
     stamp: str | None
     metadata: dict[str, Any]
+    document: Document = field(repr=False, compare=False)
+
+    @property
+    def title(self) -> str:
+        """A file's name often gives the subject that its rows or lines leave out."""
+        file = PurePath(self.document_id)
+        return file.stem.replace("_", " ") if file.suffix or file.is_absolute() else ""
 
     @property
     def searched(self) -> str:
-        """The text by which it is found. A file's name often gives the subject that its rows or lines leave out."""
-        file = PurePath(self.document_id)
-        title = file.stem.replace("_", " ") if file.suffix or file.is_absolute() else ""
-        return "\n".join([*(lead for lead in (title, self.heading, self.header) if lead not in self.text), self.text])
+        """The text by which it is found."""
+        leads = self.title, self.heading, self.header
+        return "\n".join([*(lead for lead in leads if lead not in self.text), self.text])
+
+    @property
+    def embedded(self) -> str:
+        """Rows of numbers and names mean what their header does, so a table of any length is embedded once."""
+        is_bare = self.header and not PHRASE.search(self.text)
+        return "\n".join(filter(None, (self.title, self.heading, self.header))) if is_bare else self.searched
 
 
-def read_text(connection: sqlite3.Connection, name: str) -> str | None:
-    row = connection.execute("SELECT text FROM documents JOIN texts ON document = id WHERE name = ?", [name]).fetchone()
-    return row and row[0]
+def read_stored(connection: sqlite3.Connection, name: str) -> Document:
+    """One that is not stored has no text."""
+    query = "SELECT text, pages, unit FROM documents JOIN texts ON document = id WHERE name = ?"
+    text, pages, unit = connection.execute(query, [name]).fetchone() or ("", "[]", None)
+    return Document(text, pages=json.loads(pages), unit=unit)
 
 
 def read_metadata(connection: sqlite3.Connection, name: str) -> dict[str, Any]:
@@ -54,12 +72,14 @@ def read_segments(connection: sqlite3.Connection, ids: list[int]) -> list[Segmen
         ORDER BY wanted.key"""
     rows = connection.execute(query, [json.dumps(ids)]).fetchall()
     names = {row[1] for row in rows}
-    documents = {name: (read_text(connection, name) or "", read_metadata(connection, name)) for name in names}
+    documents = {name: (read_stored(connection, name), read_metadata(connection, name)) for name in names}
     segments = []
     for id, name, start, end, slots, page, stamp, *spans in rows:
-        text, metadata = documents[name]
+        document, metadata = documents[name]
+        text = document.text
         heading, header = text[spans[0] : spans[1]].strip(), text[spans[2] : spans[3]]
-        segments.append(Segment(id, name, start, end, slots, page, text[start:end], heading, header, stamp, metadata))
+        texts = text[start:end], heading, header
+        segments.append(Segment(id, name, start, end, slots, page, *texts, stamp, metadata, document))
     return segments
 
 
@@ -101,22 +121,18 @@ def recut(old: list[Segment], outline: Outline, cut: Cutter) -> list[tuple[int, 
     return [*head, *middle, *reversed(tail)]
 
 
-def write_document(
-    connection: sqlite3.Connection, name: str, text: str, stamp: str | None, pages: Sequence[int] | None, cut: Cutter
-) -> None:
-    """Add or replace a document. A segment whose text it had before keeps its row. So, with None, do its `pages`."""
-    old, before = segments_of(connection, name), read_text(connection, name)
-    query = "INSERT INTO documents (name, stamp) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET stamp = excluded.stamp"
-    connection.execute(query, [name, stamp])
-    document, old_pages = connection.execute("SELECT id, pages FROM documents WHERE name = ?", [name]).fetchone()
-    if pages is None:
-        pages = json.loads(old_pages) if text == before else []
-    connection.execute("UPDATE documents SET pages = ? WHERE id = ?", [json.dumps(list(pages)), document])
+def write_document(connection: sqlite3.Connection, name: str, source: Document, stamp: str | None, cut: Cutter) -> None:
+    """Add or replace a document. A segment whose text it had before keeps its row."""
+    old, text = segments_of(connection, name), source.text
+    query = """INSERT INTO documents (name, stamp, pages, unit) VALUES (?, ?, ?, ?)
+        ON CONFLICT (name) DO UPDATE SET stamp = excluded.stamp, pages = excluded.pages, unit = excluded.unit"""
+    connection.execute(query, [name, stamp, json.dumps(source.pages), source.unit])
+    (document,) = connection.execute("SELECT id FROM documents WHERE name = ?", [name]).fetchone()
     connection.execute("INSERT OR REPLACE INTO texts (document, text) VALUES (?, ?)", [document, text])
     unused: dict[str, list[int]] = {}
     for segment in reversed(old):
         unused.setdefault(segment.text, []).append(segment.id)
-    outline = Outline(name, text, pages)
+    outline = Outline(name, source)
     for start, end, slots in recut(old, outline, cut):
         if same := unused.get(text[start:end]):
             id: Any = same.pop()

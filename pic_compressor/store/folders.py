@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -150,8 +149,7 @@ def _read_file(store: MemoryStore, file: Path, given: Path, old: Origin | None, 
         return
     before = store.text(name) if name in store and origin != old else None
     if origin != old:
-        details: dict[str, Any] = {"pages": document.pages} if document else {}
-        store.add(name, document.text if document else before or "", origin.stamp, erase=False, **details)
+        store.add(name, document or before or "", origin.stamp, erase=False)
     if document is None or document.text == before:
         changes.unchanged.append(name)
     else:

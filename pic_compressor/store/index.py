@@ -29,6 +29,7 @@ class Snapshot:
     documents: np.ndarray
     lengths: np.ndarray  # in terms
     vectors: np.ndarray | None  # (segments, width); None if meanings were not asked for
+    unembedded: np.ndarray  # the rows whose vectors are still to be made
 
 
 class Index:
@@ -48,23 +49,36 @@ class Index:
         """Whether the embedder can tell what `question` means."""
         return self.embedder == "multilingual" or (self.embedder == "english" and is_latin(question))
 
-    def fill(self, process: int = 0, processes: int = 1, name: str | None = None, wait: float = WAIT_SECONDS) -> None:
-        """Embed the segments that lack a vector: this process's share, or those of the document `name`."""
+    def fill(
+        self,
+        process: int = 0,
+        processes: int = 1,
+        name: str | None = None,
+        wait: float = WAIT_SECONDS,
+        limit: int | None = None,
+    ) -> int:
+        """Embed the segments that lack a vector: this process's share, or those of the document `name`.
+
+        It returns how many of them `limit` has left.
+        """
         if self.embedder == "none":
-            return
+            return 0
         query = "SELECT id FROM segments WHERE NOT embedded AND id % ? = ?"
         query += " AND document = (SELECT id FROM documents WHERE name = ?)" * (name is not None)
         with self.database.reading() as connection:
             found = connection.execute(query, [processes, process, name][: query.count("?")])
-            ids = [id for (id,) in found if wait or id not in self._unsaved]
+            missing = [id for (id,) in found if wait or id not in self._unsaved]
+        ids = missing[:limit]
         with tqdm(total=len(ids), desc="Embedding", unit="segment", delay=3, leave=False, disable=None) as progress:
             for at in range(0, len(ids), BATCH_SEGMENTS):
                 with self.database.reading() as connection:
                     segments = read_segments(connection, ids[at : at + BATCH_SEGMENTS])
                 if segments:
-                    vectors = load_embedder(self.embedder, self.device)([s.searched for s in segments])
-                    self._keep({s.id: v.astype(NUMBER) for s, v in zip(segments, vectors, strict=True)}, wait)
+                    texts = list(dict.fromkeys(segment.embedded for segment in segments))
+                    vectors = dict(zip(texts, load_embedder(self.embedder, self.device)(texts), strict=True))
+                    self._keep({segment.id: vectors[segment.embedded].astype(NUMBER) for segment in segments}, wait)
                 progress.update(len(segments))
+        return len(missing) - len(ids)
 
     def _keep(self, vectors: dict[int, np.ndarray], wait: float) -> None:
         try:
@@ -92,11 +106,12 @@ class Index:
             self._check(connection)
             ids, documents, lengths = _columns(connection, "id, document, terms", "segments")
             vectors = self._vectors(connection, ids) if with_vectors else None
-            self._snapshot = Snapshot(revision, ids, documents, lengths, vectors)
+            unembedded = ids[:0] if vectors is None else np.flatnonzero(~vectors.any(axis=1))
+            self._snapshot = Snapshot(revision, ids, documents, lengths, vectors, unembedded)
             return self._snapshot
 
     def _vectors(self, connection: sqlite3.Connection, ids: np.ndarray) -> np.ndarray:
-        """A segment that another process is still embedding has zeros, and is found by its words."""
+        """A segment that is still to be embedded has zeros."""
         vectors = np.zeros((len(ids), WIDTH), np.float32)
         for id, vector in self._unsaved.items():
             vectors[ids == id] = vector

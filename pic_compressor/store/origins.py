@@ -1,16 +1,18 @@
-"""Where a stored file came from, as its stamp records it, and whether the file still says what its copy does."""
+"""Where a stored file came from, as its stamp records it, and whether the file has changed since."""
 
 import hashlib
 import json
 import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from ..files import load_document
+from _brillm_pic.walking import is_secret
 
-READER_VERSION = 2  # raise it when the same bytes give another text, so that stored files are read again
+from ..files import Document, load_document
+
+READER_VERSION = 3  # raise it when the same bytes give another text, so that stored files are read again
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,32 @@ def identify(folder: Path) -> str:
     return f"{status.st_dev}:{status.st_ino}"
 
 
-def still_holds(file: Path, origin: Origin, passage: str) -> bool:
-    """Whether the file has the stored passage now. Raises `OSError` if it is out of reach."""
+def has_changed(file: Path, origin: Origin) -> bool:
+    """Whether the file has other bytes than its copy was read from. Raises `OSError` if it is out of reach."""
     status = file.stat()
-    text = _edited_text(file, origin.sha256, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return text is None or passage.strip() in text
+    return _current_hash(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)) != origin.sha256
 
 
-@lru_cache(maxsize=8)
-def _edited_text(file: Path, sha256: str, version: tuple[int, ...]) -> str | None:
+@lru_cache(maxsize=1024)
+def _current_hash(file: Path, version: tuple[int, ...]) -> str | None:
     try:
-        return None if hash_file(file) == sha256 else load_document(file).text
+        return hash_file(file)
     except ValueError:
-        return ""
+        return None
+
+
+def read_again(file: Path, origin: Origin) -> tuple[Document, Origin] | None:
+    """The file as it is now, or None if that takes a new `sync`.
+
+    A store may have come from someone else, so a path in it is no leave to read a file. New bytes are taken only from
+    the very folder that was indexed, through no link, and only if a walk would not take them for a secret.
+    """
+    sha256 = hash_file(file)
+    if sha256 != origin.sha256:
+        folder = Path(origin.folder)
+        if origin.identity != identify(folder) or file.resolve() != file or not file.is_relative_to(folder):
+            return None
+    document = load_document(file)
+    if not origin.named and is_secret(file.name, document.text.encode()):
+        return None
+    return document, replace(origin, sha256=sha256, reader=READER_VERSION)

@@ -1,23 +1,23 @@
 """Finds the segments that answer a question, and says how sure that is."""
 
 import json
-import logging
 import math
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from .database import Database
+from ..model.inputs.layout import Layout
 from .documents import Segment, adjacent_segments, read_segments
 from .encoders import load_ranker
+from .freshness import Freshness, Reread
 from .index import Index, Snapshot, word_shares
-from .origins import parse_origin, still_holds
+from .sources import Retriever, Source
 from .terms import count_terms
 
 Filter = Mapping[str, Any]
@@ -33,54 +33,9 @@ SPREAD = 0.1  # the evidence that multiplies the odds by e
 RANKED, CLOSE = 5, 0.25
 SURE, LEAD, HOPELESS = 0.65, 0.15, 0.25
 SURE_WORDS, WORD_LEAD = 0.5, 0.2  # past both, words alone found the right paragraph for 98% of SQuAD's questions
+# A weaker hit is read only if its evidence is this share of the best one's: to a small decoder, more is a distraction.
+RIVAL_SHARE = 0.9
 SENTENCE_END = r"[.!?。！？][\"'”’)\]」』）]*"
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Source:
-    """A segment that was read: `text` is characters `start` to `end` of its document.
-
-    Attributes:
-        score: from 0 to 1, how well it matches the question.
-        out_of_reach: marks the copy of an indexed file that cannot be opened now, and so may be out of date.
-        page, heading: where it stands, if its document has them.
-        metadata: its document's.
-    """
-
-    document_id: str
-    start: int
-    end: int
-    text: str
-    score: float
-    out_of_reach: bool = False
-    page: int | None = None
-    heading: str | None = None
-    metadata: dict[str, Any] = field(default_factory=dict, hash=False)
-
-
-@dataclass(frozen=True)
-class Hit:
-    """What a `Retriever` found: characters `start` to `end` of a document, or all of it, with a score from 0 to 1."""
-
-    document_id: str
-    score: float
-    start: int = 0
-    end: int | None = None
-
-
-class Retriever(Protocol):
-    """Takes the place of the store's own search. The store still filters, checks and reads what is found.
-
-    Example:
-        >>> class Titles:
-        ...     def search(self, question, limit):
-        ...         return [Hit(name, 1.0) for name in ("ferry", "mill") if name in question]
-        >>> store = MemoryStore("pic-store", model, retriever=Titles())
-    """
-
-    def search(self, question: str, limit: int) -> Iterable[Hit]: ...
 
 
 @dataclass(frozen=True)
@@ -92,14 +47,34 @@ class Match:
 
 
 class Searcher:
-    def __init__(self, database: Database, index: Index, retriever: Retriever | None, rerank: bool) -> None:
-        self.database, self.index, self.retriever, self.rerank = database, index, retriever, rerank
+    """`embeds` lets a search make the vectors that are missing."""
+
+    def __init__(
+        self, index: Index, freshness: Freshness, retriever: Retriever | None, *, rerank: bool, embeds: bool
+    ) -> None:
+        self.database, self.index, self.freshness = index.database, index, freshness
+        self.retriever, self.rerank, self.embeds = retriever, rerank, embeds
         self._metadata: tuple[int, list[tuple[dict[str, Any], list[int]]]] = -1, []  # a revision, and its documents
 
-    def find(self, question: str, limit: int, where: Filter | None, within: str | None = None) -> list[Match]:
-        """The best `limit` segments of the documents that pass `where`, or of the document `within`."""
+    def find(
+        self, question: str, limit: int, where: Filter | None, within: str | None = None, apart: bool = False
+    ) -> list[Match]:
+        """The best `limit` segments of the documents that pass `where`, or of the document `within`.
+
+        `apart`, each is the best of another document, and the ranker is not asked.
+        """
+        Layout.check_text(question)
+        if not question.strip() or limit < 1:
+            raise ValueError("The question is empty." if limit >= 1 else f"At least 1 hit is needed, not {limit}.")
+        if not isinstance(where, Mapping | None):
+            raise TypeError(f"where maps keys of the metadata to values, and cannot be a {type(where).__name__}.")
+        while True:
+            with suppress(Reread):
+                return self._find(question, limit, where, within, apart)
+
+    def _find(self, question: str, limit: int, where: Filter | None, within: str | None, apart: bool) -> list[Match]:
         embedder = self.index.embedder if self.retriever is None and self.index.reads(question) else "none"
-        if embedder != "none":
+        if embedder != "none" and self.embeds:
             self.index.fill(wait=0)
         meaning = None if embedder == "none" else self.index.embed(question)
         with self.database.reading() as connection:
@@ -107,7 +82,7 @@ class Searcher:
             evidence = words = word_shares(connection, snapshot, question)
             allowed = self._allowed(connection, snapshot, where, within)
         if self.retriever is not None:
-            scores = self._own_scores(self.retriever, question, limit, snapshot, allowed)
+            scores = self._retriever_scores(self.retriever, question, limit, snapshot, allowed)
             hit = [row for row in np.lexsort((-words, -scores)).tolist() if scores[row] >= 0]
             found = [(snapshot.ids[row], scores[row], scores[row], 1.0) for row in hit]
             return list(islice(self._current(iter(found), limit), limit))
@@ -115,9 +90,11 @@ class Searcher:
             allowed &= words > 0
         else:
             evidence = snapshot.vectors @ meaning + _word_evidence(words)
+            evidence[snapshot.unembedded] = words[snapshot.unembedded] - ENOUGH["none"] + ENOUGH[embedder]
         rows = _best_first(np.flatnonzero(allowed), evidence)
+        rows = _first_of_each(rows, snapshot.documents) if apart else rows
         scored = ((snapshot.ids[r], evidence[r], _score(evidence[r], embedder), words[r]) for r in rows)
-        is_ranked = self.rerank and embedder == "english"
+        is_ranked = self.rerank and embedder == "english" and not apart
         wanted = max(limit, RANKED * is_ranked)
         matches = list(islice(self._current(scored, wanted), wanted))
         return (self._rank(question, matches) if is_ranked and matches else matches)[:limit]
@@ -131,13 +108,14 @@ class Searcher:
             groups = [(json.loads(metadata), json.loads(ids)) for metadata, ids in rows]
             self._metadata = snapshot.revision, groups
         if where:
-            allowed &= np.isin(snapshot.documents, [id for own, ids in groups if _passes(own, where) for id in ids])
+            passing = [id for metadata, ids in groups if _passes(metadata, where) for id in ids]
+            allowed &= np.isin(snapshot.documents, passing)
         if name is not None:
             named = connection.execute("SELECT id FROM documents WHERE name = ?", [name]).fetchall()
             allowed &= np.isin(snapshot.documents, named)
         return allowed
 
-    def _own_scores(
+    def _retriever_scores(
         self, retriever: Retriever, question: str, limit: int, snapshot: Snapshot, allowed: np.ndarray
     ) -> np.ndarray:
         """Each segment's best hit, or -1. More hits are asked for while the filter leaves too few."""
@@ -171,23 +149,19 @@ class Searcher:
         return sorted(ranked, key=lambda match: -match.evidence)
 
     def _current(self, found: Iterator[tuple[Any, Any, Any, Any]], batch: int) -> Iterator[Match]:
-        """Ids, with their evidence, score and word share, less what their files no longer say."""
-        outdated: set[str] = set()
+        """Ids, with their evidence, score and word share, less those that their files have outdated."""
         while scored := {int(id): rest for id, *rest in islice(found, batch)}:
             with self.database.reading() as connection:
                 segments = read_segments(connection, list(scored))
             for segment in segments:
                 evidence, score, word_share = scored[segment.id]
-                if source := _source(segment, float(score)):
+                if (state := self.freshness.check(segment.document_id, segment.stamp)) != "outdated":
+                    source = source_of(segment, float(score), out_of_reach=state == "out of reach")
                     yield Match(segment, source, float(evidence), float(word_share))
-                elif (name := segment.document_id) not in outdated:
-                    outdated.add(name)
-                    logger.warning(
-                        "%r has changed since it was indexed, so its old text was not read. Index it again.", name
-                    )
 
     def with_neighbours(self, question: str, matches: list[Match]) -> list[Match]:
-        """Adds what lies between two matches, and what the best one runs on into, with that match's score."""
+        """The best match and its close rivals, what lies between two of them, and what the best one runs on into."""
+        matches = [matches[0], *(match for match in matches[1:] if match.evidence >= RIVAL_SHARE * matches[0].evidence)]
         found = {match.segment.id: match for match in matches}
         with self.database.reading() as connection:
             sides = [adjacent_segments(connection, match.segment) for match in matches]
@@ -196,8 +170,8 @@ class Searcher:
             wanted = [after] if after and after.id in befores else []
             wanted += _straddled(question, before, match.segment, after) if match is matches[0] else []
             for segment in wanted:
-                if segment.id not in found and (source := _source(segment, match.source.score)):
-                    found[segment.id] = Match(segment, source, match.evidence)
+                source = source_of(segment, match.source.score, match.source.out_of_reach)
+                found.setdefault(segment.id, Match(segment, source, match.evidence))
         return list(found.values())
 
 
@@ -218,10 +192,18 @@ def _score(evidence: float, embedder: str) -> float:
 
 def _best_first(rows: np.ndarray, evidence: np.ndarray, few: int = 256) -> Iterator[int]:
     """`rows` by falling evidence. All but the first `few` are sorted only if they are reached."""
-    own = evidence[rows]
-    is_early = own >= (np.partition(own, -few)[-few] if len(rows) > few else -math.inf)
+    values = evidence[rows]
+    is_early = values >= (np.partition(values, -few)[-few] if len(rows) > few else -math.inf)
     for part in (is_early, ~is_early):
-        yield from rows[part][np.argsort(-own[part], kind="stable")].tolist()
+        yield from rows[part][np.argsort(-values[part], kind="stable")].tolist()
+
+
+def _first_of_each(rows: Iterator[int], documents: np.ndarray) -> Iterator[int]:
+    seen = set()
+    for row in rows:
+        if documents[row] not in seen:
+            seen.add(documents[row])
+            yield row
 
 
 def _passes(metadata: dict[str, Any], where: Filter) -> bool:
@@ -236,18 +218,10 @@ def _passes(metadata: dict[str, Any], where: Filter) -> bool:
     return all(key in metadata and matches(metadata[key], wanted) for key, wanted in where.items())
 
 
-def _source(segment: Segment, score: float) -> Source | None:
-    """None if the segment's file no longer holds it."""
-    name, out_of_reach = segment.document_id, False
-    try:
-        if origin := parse_origin(name, segment.stamp):
-            parts = segment.text, segment.header, segment.heading
-            if not all(still_holds(Path(name), origin, part) for part in parts if part):
-                return None
-    except OSError:
-        out_of_reach = True
-    place = segment.page, segment.heading or None
-    return Source(name, segment.start, segment.end, segment.text, score, out_of_reach, *place, segment.metadata)
+def source_of(segment: Segment, score: float, out_of_reach: bool) -> Source:
+    page, slide = (None, segment.page) if segment.document.unit == "slide" else (segment.page, None)
+    passage = segment.document_id, segment.start, segment.end, segment.text
+    return Source(*passage, score, out_of_reach, page, segment.heading or None, segment.metadata, slide)
 
 
 def _straddled(question: str, before: Segment | None, segment: Segment, after: Segment | None) -> list[Segment]:

@@ -11,28 +11,33 @@ from ..model.modeling_pic import PicCompressorModel
 
 INSTRUCTION = "Summarize the text above in two or three sentences."
 SECTION_TOKENS = 1024
+SUMMARY_TOKENS = 96
 BATCH_SECTIONS = 8
 
 
 @dataclass(frozen=True)
 class Section:
-    """The summary of characters `start` to `end`."""
+    """The summary of characters `start` to `end`. `is_cut` says that it reached `max_new_tokens`."""
 
     start: int
     end: int
     text: str
+    is_cut: bool = False
 
 
 @dataclass(frozen=True)
 class Summary:
+    """`is_cut` says that `text`, or a summary that it was written from, reached `max_new_tokens`."""
+
     text: str
     sections: list[Section]
+    is_cut: bool = False
 
 
 def summarize(
     model: PicCompressorModel,
     text: str,
-    max_new_tokens: int = 96,
+    max_new_tokens: int = SUMMARY_TOKENS,
     section_tokens: int = SECTION_TOKENS,
     read: str = "memory",
     ratio: float | None = None,
@@ -64,7 +69,7 @@ def summarize(
         spans = list(pairwise(at for _, at in text_edges(model.layout.tokenize(text), section_tokens)))
         if levels and len(spans) >= len(levels[-1]):  # as when broken characters take more tokens than they came from
             spans = list(pairwise([*(start for start, _ in spans[: len(levels[-1]) : 2]), len(text)]))
-        written: list[str] = []
+        written: list[tuple[str, bool]] = []
         for at in tqdm(range(0, len(spans), BATCH_SECTIONS), desc="Summarising", delay=3, leave=False, disable=None):
             parts = [text[start:end].strip() for start, end in spans[at : at + BATCH_SECTIONS]]
             contexts = model.compress(parts, ratio) if read == "memory" else parts
@@ -75,11 +80,22 @@ def summarize(
                 **inputs, **greedy_unless_asked(model.generation_config, {"max_new_tokens": max_new_tokens})
             )
             for row in output[:, inputs["input_ids"].shape[1] :].tolist():
-                written.append(tidy(model.layout.text(row), finished=not model.stop_ids.isdisjoint(row)))
-        levels.append([Section(*span, summary) for span, summary in zip(spans, written, strict=True)])
-        if not (text := "\n\n".join(dict.fromkeys(filter(None, written)))):
+                is_cut = model.stop_ids.isdisjoint(row)
+                written.append((tidy(model.layout.text(row), finished=not is_cut), is_cut))
+        levels.append([Section(*span, *summary) for span, summary in zip(spans, written, strict=True)])
+        if not (text := "\n\n".join(dict.fromkeys(section.text for section in levels[-1] if section.text))):
             break
-    return Summary(text, levels[0])
+    return Summary(text, levels[0], is_cut=any(section.is_cut for level in levels for section in level))
+
+
+def digest(model: PicCompressorModel, text: str) -> str:
+    """What stands for all of `text` in one reading: itself, its sections' summaries, or the summary of those."""
+    limit = min(SECTION_TOKENS, model.window // 2)
+    if len(model.layout.ids(text)) <= limit:
+        return text
+    summary = summarize(model, text, min(SUMMARY_TOKENS, limit // 4), limit)
+    sections = "\n\n".join(dict.fromkeys(section.text for section in summary.sections))
+    return sections if len(model.layout.ids(sections)) <= limit else summary.text
 
 
 def tidy(summary: str, finished: bool) -> str:

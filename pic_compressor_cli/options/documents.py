@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass
 from .common import ModelOptions, option
 
 READS = ("memory", "mixed", "text")
+EMBEDDERS = ("english", "multilingual", "none")
 
 
 @dataclass(kw_only=True)
@@ -26,7 +27,8 @@ class CompressOptions(ModelOptions):
 class AskOptions(ModelOptions):
     """Answer a question from documents, saved memories, a folder or a store.
 
-    Only the answer goes to standard output; its sources, if it was searched for, go to standard error.
+    Only the answer goes to standard output. Its quote, place and confidence go to standard error. A question that is
+    declined shows the closest passage, and exits with 1.
     """
 
     files: list[str] = option(
@@ -37,7 +39,7 @@ class AskOptions(ModelOptions):
     )
     question: str = option("what to ask", MISSING, metavar="QUESTION")
     slots: int | None = option("a number of slots for each text, in place of a ratio")
-    max_new_tokens: int = option("the longest answer", 32)
+    max_new_tokens: int | None = option("the longest answer (default: 32 for a span of a text, and more for the rest)")
     instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
     uncompressed: bool = option("read text files as they are", False)
     method: str = option(
@@ -46,6 +48,9 @@ class AskOptions(ModelOptions):
         choices=("auto", "retrieve", "whole"),
     )
     read: str | None = option("how retrieved segments are read; mixed takes the best as text", choices=READS)
+    min_confidence: float | None = option("withhold an answer that is less likely to be right; 0 withholds none")
+    embedder: str | None = option("for files and folders, as in index; none downloads nothing", choices=EMBEDDERS)
+    json: bool = option("print the answer, its quote, confidence and sources as JSON", False)
 
 
 @dataclass(kw_only=True)
@@ -60,9 +65,7 @@ class IndexOptions(ModelOptions):
     )
     store: str = option("the store's folder", "pic-store")
     budget: str | None = option("disk for the store, such as 2GB; none keeps every memory (default: 100MB of them)")
-    embedder: str | None = option(
-        "finds meanings; none searches words alone (default: english)", choices=("english", "multilingual", "none")
-    )
+    embedder: str | None = option("finds meanings; none searches words alone (default: english)", choices=EMBEDDERS)
     bits: int | None = option("for each stored number (default: 8)", choices=(8, 16))
     remove: bool = option("remove these documents, or all from these folders, and add nothing", False)
     rebuild: bool = option("compress the stored texts again, for this model, ratio and bits", False)
@@ -72,7 +75,7 @@ class IndexOptions(ModelOptions):
 class ChatOptions(ModelOptions):
     """Talk with the model within a fixed budget, optionally about a document.
 
-    An empty input (Ctrl-D) ends it. Ctrl-C drops the reply that is being written. Sources go to standard error.
+    An empty input (Ctrl-D) ends it. Ctrl-C drops the reply that is being written. Quotes go to standard error.
     """
 
     document: str | None = option(
@@ -82,6 +85,7 @@ class ChatOptions(ModelOptions):
     system: str | None = option("the system prompt")
     budget: int | None = option("the most positions that the decoder reads (default: 2048)")
     max_new_tokens: int | None = option("the longest reply (default: an eighth of the budget)")
+    json: bool = option("print each reply as one line of JSON, with its quote, confidence and sources", False)
 
 
 @dataclass(kw_only=True)

@@ -10,10 +10,7 @@ from pic_compressor import MemoryStore, PicCompressorModel
 from pic_compressor.calibration import fitting as calibration
 from pic_compressor.model.writers.oracle import Oracle
 from pic_compressor.training import Mix, PicCollator, distillation_examples
-from pic_compressor_cli import inputs
 from pic_compressor_cli.__main__ import main
-from pic_compressor_cli.makers import made_with
-from pic_compressor_cli.options import AskOptions
 
 from . import reference, tiny
 
@@ -133,7 +130,7 @@ def test_chained_segments_train_and_a_stores_stand_alone(base, tmp_path):
     assert model.compressor.selector.token_score.grad.abs().max() > 0
 
 
-def test_the_command_line_takes_a_plain_decoder_and_finds_a_memorys_own(base, tmp_path, monkeypatch, capsys):
+def test_the_command_line_takes_a_plain_decoder_and_asks_for_it_again(base, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.txt").write_text(TEXTS[0])
     tiny.save_base(tmp_path / "folder")
@@ -141,19 +138,11 @@ def test_the_command_line_takes_a_plain_decoder_and_finds_a_memorys_own(base, tm
     model = PicCompressorModel.from_decoder(base)
     assert torch.equal(model.load_memory("a.txt.memory").slots, model.compress(TEXTS[0]).slots)
 
-    model.reader.name = model.decoder_name = "someone/decoder"
-    model.compress("a mill").save("named.memory")
-    MemoryStore("store", model)
-    tiny.make_model(base, carrier="embeddings").compress("a mill").save("small.memory")
-    names = [
-        made_with(AskOptions(files=["a.txt", name], question="?"))
-        for name in ("named.memory", "store", "small.memory", "a.txt")
-    ]
-    assert names == ["someone/decoder", "someone/decoder", "embeddings", "kv"]
-    monkeypatch.setitem(inputs.SHIPPED, "someone/decoder", base)
-    assert main(["ask", "named.memory", "Who?", "--max_new_tokens", "3"]) == 0
+    capsys.readouterr()
+    assert main(["ask", "a.txt.memory", "Who?"]) == 1 and "Name it with --model" in capsys.readouterr().err
+    assert main(["ask", "a.txt.memory", "Who?", "--max_new_tokens", "3", "--model", "folder"]) == 0
     printed = capsys.readouterr().out
-    terminal.show(model.ask("Who?", model.compress("a mill"), 3))
+    terminal.show(model.ask("Who?", model.compress(TEXTS[0]), 3))
     assert printed == capsys.readouterr().out != "\n"
 
 

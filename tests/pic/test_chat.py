@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from pic_compressor import Chat, Memory, MemoryStore
-from pic_compressor.store.memory_store import NO_MATCH
+from pic_compressor.files import Document
+from pic_compressor.store.answers.answer import NO_MATCH
 from pic_compressor.tasks.loops import before_loop
 from pic_compressor.tasks.messages import refers_back
 
@@ -31,7 +32,11 @@ def test_200_turns_stay_within_the_budget_and_each_is_compressed_once(model, doc
         [],
         model.compressor.write,
     )
-    monkeypatch.setattr(model.compressor, "write", lambda tokens, slots: written.extend(tokens) or write(tokens, slots))
+    monkeypatch.setattr(
+        model.compressor,
+        "write",
+        lambda tokens, *rest, **options: written.extend(tokens) or write(tokens, *rest, **options),
+    )
     for i in range(100):
         message = tiny.text(rng.choice([1, 4, 4, 9, 300]), i)
         assert sum(map(len, read(chat, message, 20))) + 20 <= 400
@@ -131,7 +136,7 @@ def test_a_long_document_is_searched_for_each_message_and_its_follow_up(model):
     chat = Chat(model, document=tiny.text(900) + "\n\nThe zebra.")
     assert chat.context("Hello")[-1]["content"] == ["Hello"]
     chat.add("zebra?", "yes")
-    assert repr(chat.context("Why?")[-1]["content"][:-1]) == repr(chat.context("zebra?")[-1]["content"][:-1]) != "[]"
+    assert [(chat.send(message, 2), chat.answer.quote.text)[1] for message in ("Why?", "zebra?")] == ["The zebra."] * 2
 
 
 def test_what_cannot_fit_is_named(model):
@@ -147,13 +152,40 @@ def test_a_question_that_the_document_lacks_is_declined_unless_the_user_told_it(
     chat.add("My dog is called Pepper.", "Good.")
     assert chat.send("What is my dog called?", 3) != NO_MATCH
     chat.send("Where is the zebra?", 3)
-    assert [source.text for source in chat.sources] == [chat.document]
+    assert (chat.answer.quote.text, chat.answer.quote.line) == (chat.document, 1)
 
 
 def test_a_fact_is_answered_as_ask_answers_it(model):
-    (store := MemoryStore(None, model)).add("a", "The zebra is by the mill.")
-    chat = talk(Chat(model, document=store), 5)
-    assert "".join(chat.stream("Where is the zebra?", 5)) == store.ask("Where is the zebra?", 5).text
+    (store := MemoryStore(None, model, min_confidence=0)).add("a", "The zebra is by the mill.")
+    chat, answer = talk(Chat(model, "Be brief.", store), 5), store.ask("Where is the zebra?", 5)
+    assert "".join(chat.stream("Where is the zebra?", 5)) == answer.text and chat.answer == answer
+
+
+def test_a_saved_chat_keeps_its_documents_pages(model, tmp_path):
+    Chat(model, document=Document("A yak.\n\nA gnu.", pages=[0, 8], unit="page")).save(tmp_path / "chat")
+    (chat := Chat.load(tmp_path / "chat", model)).send("gnu?", 2)
+    assert chat.answer.quote.page == 2 and chat.document == "A yak.\n\nA gnu."
+
+
+@pytest.mark.parametrize(
+    "statements, question, fact",
+    [
+        (["My colour is red.", "My colour is blue."], "What is my colour?", "blue"),
+        (["My locker number is 583.", "Oops, it is 385."], "What is my locker number?", "385"),
+        (["I live in Lisbon.", "I have moved to Porto.", "Actually I prefer tea now."], "Where do I live?", "Porto"),
+        (["The meeting is at 3pm.", "The meeting has moved to 5pm."], "When is the meeting?", "5pm"),
+        (
+            ["My dog is called Rex.", "My cat is now called Tom.", "My dog now sleeps outside."],
+            "What is my dog called?",
+            "Rex",
+        ),
+    ],
+)
+def test_the_latest_telling_of_a_fact_wins(shipped, statements, question, fact):
+    chat = Chat(shipped)
+    for statement in statements:
+        chat.add(statement, "Noted.")
+    assert fact in (reply := chat.send(question)) and len(reply.split()) <= 3
 
 
 def test_an_early_exchange_is_read_again_as_text(model):
@@ -180,18 +212,30 @@ def test_what_refers_back(message, follows):
     assert refers_back(message) == follows
 
 
+STATUSES = "".join(f"Invoice {n}\nStatus: payment received.\n\n" for n in range(9))
+LICENCE = "It is under the MIT licence. It is free to use for all. "
+
+
 @pytest.mark.parametrize(
     "reply, kept",
     [
-        ("It is under the MIT licence. It is free. " * 3, "It is under the MIT licence. It is free."),
-        ("".join(f"{n}. The mill is by the river.\n" for n in (1, 2, 3)), "1. The mill is by the river."),
+        (LICENCE * 4, LICENCE.strip()),
+        ("".join(f"{n}. The mill is by the river.\n" for n in range(1, 8)), "1. The mill is by the river."),
+        (STATUSES, None),
+        (LICENCE * 2 + "That is all.", None),
+        ("Hello!\n" * 20, None),
         ("No. No. It costs 4.80 in the north. It costs 4.85 in the north.", None),
-        ("```\nprint('a long line of code')\nprint('a long line of code')\n```", None),
+        ("```\n" + "print('a long line of code')\n" * 9 + "```", None),
     ],
 )
-def test_a_reply_ends_before_it_repeats_itself_and_no_repeat_is_streamed(reply, kept):
+def test_only_a_true_loop_ends_a_reply_and_none_of_it_is_streamed(reply, kept):
     assert before_loop(reply) == (kept or reply, kept is not None)
     assert all((kept or reply).startswith(before_loop(reply[:at], False)[0]) for at in range(len(reply)))
+
+
+@pytest.mark.parametrize("reply", ["It is " + "very " * 40, "```\n" + "print('a long line of code')\n" * 50])
+def test_a_stutter_is_a_loop_too(reply):
+    assert before_loop(reply)[1]
 
 
 def forced(model, text):
@@ -206,9 +250,26 @@ def forced(model, text):
 
 
 def test_a_loop_stops_the_decoder(model):
-    options, steps = forced(model, (sentence := "the mill was by the river. ") * 5)
-    assert "".join(Chat(model).stream("go", 60, **options)) == sentence.strip()
-    assert len(steps) <= 2 * len(model.layout.ids(sentence))
+    options, steps = forced(model, (sentence := "the mill was by the river of the north harbour. ") * 9)
+    assert "".join((chat := Chat(model)).stream("go", 400, **options)) == sentence.strip() and chat.answer.is_cut
+    assert len(steps) <= 4 * len(model.layout.ids(sentence))
+
+
+@pytest.mark.parametrize("limit, is_cut", [(3, True), (60, False)])
+def test_a_reply_says_whether_it_reached_its_limit(model, limit, is_cut):
+    (chat := Chat(model)).send("go", limit, **forced(model, "the mill was by the river")[0])
+    assert chat.answer.is_cut == is_cut
+
+
+def test_a_thought_that_the_template_opens_is_closed_and_none_is_shown_or_kept(tmp_path, monkeypatch):
+    template = tiny.TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    model = tiny.make_model(tiny.save_base(tmp_path, tokenizer=tiny.make_tokenizer(template=template)))
+    prompts, generate = [], model.generate
+    monkeypatch.setattr(model, "generate", lambda **inputs: prompts.append(inputs["input_ids"]) or generate(**inputs))
+    (chat := Chat(model)).add("go", "a river?\n</think>\n\nthe river")
+    assert "".join(chat.stream("go on", 60, **forced(model, "<think> a bridge? </think> the mill")[0])) == "the mill"
+    assert model.tokenizer.decode(prompts[0][0]).endswith("<think>\n\n</think>\n\n")
+    assert [message["content"] for message in chat.messages[1::2]] == ["the river", "the mill"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,7 @@ from transformers import AutoModel
 
 from _brillm_pic.terminal import printable
 from pic_compressor import Chat, prompt_embeds, summarize
+from pic_compressor_cli import inputs, makers
 from pic_compressor_cli.__main__ import main
 
 from . import tiny
@@ -57,9 +58,63 @@ def test_ask_prints_only_the_answer_from_any_kind_of_input(run, checkpoint):
         assert run(f"ask {name} Who? --model", checkpoint, stdin=stdin)[:2] == expected
     assert run("compress piped a.txt -o piped --slots 3 --model", checkpoint)[0] == 0
     assert len(model.load_memory("piped")) == 6
-    assert run("ask a.txt Who? --ratio 4 --model", checkpoint)[:2] == expected
-    for flag in ("", "--uncompressed", "--method whole"):  # compressing a short text for one question saves nothing
-        assert run(f"ask a.txt Who? {flag} --model", checkpoint)[1] == printable(model.ask("Who?", TEXT)) + "\n"
+    for flag, context in {"": TEXT, "--ratio 4": model.compress(TEXT)}.items():  # a short text is read as it is
+        out = run(f"ask a.txt Who? --instruction Say. --max_new_tokens 4 {flag} --model", checkpoint)[1]
+        assert out == printable(model.ask("Who?", context, 4, "Say.")) + "\n"
+
+
+@pytest.mark.parametrize("given", ["z.md", "-", "z.md --ratio 2", "z.md --method whole", "z.md --slots 4"])
+def test_an_answer_from_text_comes_with_its_quote_and_place(run, checkpoint, given):
+    Path("z.md").write_text(text := "# Zoo\n\nThe zebra was blue.")
+    name, _, flags = given.partition(" ")
+    command = f"ask {name} zebra? {flags} --min_confidence 0 --model"
+    status, out, err = run(command, checkpoint, stdin=text.encode())
+    assert status == 0 and out.strip() and out.strip() in text
+    assert re.search(r'  > The zebra was blue.\nSource: (z.md|standard input), line 3, under "Zoo", confidence 0', err)
+    answer = json.loads(run(command, checkpoint, "--json", stdin=text.encode())[1])
+    assert (answer["text"], answer["quote"]["line"], answer["declined"]) == (out.strip(), 3, False)
+
+
+def test_a_declined_question_shows_the_closest_passage_and_fails(run, checkpoint):
+    Path("z.md").write_text("The zebra was blue.")
+    status, out, err = run("ask z.md zebra? --min_confidence 1 --model", checkpoint)
+    assert (status, out) == (1, "") and "blue.\nClosest passage: z.md, line 1\npic-compressor: I am not sure" in err
+    status, out, _ = run("ask z.md zebra? --min_confidence 1 --json --model", checkpoint)
+    assert status == 1 and json.loads(out)["declined"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["ask a.txt Who? --instruction Say.", "ask a.txt Summarize", "chat", "summarize a.txt --section_tokens 48"],
+)
+def test_what_was_cut_is_said(run, checkpoint, command):
+    assert "(Cut short" in run(f"{command} --max_new_tokens 2 --model", checkpoint, stdin=b"the mill\n")[2]
+
+
+@pytest.mark.parametrize(
+    "making, using",
+    [("compress a.txt", "ask a.txt.memory Who?"), ("index a.txt", "ask pic-store Who?"), ("chat --history talk",) * 2],
+)
+def test_a_name_in_a_file_is_told_and_never_loaded(run, checkpoint, monkeypatch, making, using):
+    assert run(f"{making} --model", checkpoint, stdin=b"the mill\n")[0] == 0
+    monkeypatch.setattr(inputs, "load_checkpoint", lambda *arguments, **options: pytest.fail("nothing is loaded"))
+    status, _, err = run(using)
+    assert status == 1 and f"the checkpoint {Path(checkpoint).name!r}" in err and "--model" in err
+
+
+@pytest.mark.parametrize(
+    "decoder, compressor, name",
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", ("smollm2-135m-kv", "earlier weights"), "kv"),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", (None, None), "smollm2-360m"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", ("mine", "my weights"), None),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", (None, "calibrated"), None),
+        ("stranger/decoder", (None, None), None),
+    ],
+)
+def test_only_shipped_checkpoints_are_chosen_by_a_file(decoder, compressor, name):
+    with nullcontext() if name else pytest.raises(ValueError, match="Name it with --model"):
+        assert makers.shipped_name(makers.Maker(decoder, "kv", *compressor), "file") == name
 
 
 def test_ask_focuses_on_a_long_memory_and_names_the_spans(run, base):
@@ -70,7 +125,6 @@ def test_ask_focuses_on_a_long_memory_and_names_the_spans(run, base):
     status, out, err = run("ask a.txt book.txt.memory Who? --model pic")
     assert (status, out) == (0, printable(model.ask("Who?", context)) + "\n") and spans
     assert re.findall("Source: (.*)", err) == [f"book.txt.memory, characters {s.start} to {s.end}" for s in spans]
-    assert "Source: book.txt," in run("ask book.txt Who? --ratio 2 --model pic")[2]
     assert "window" in run("ask book.txt.memory Who? --method whole --model pic")[2]
 
 
@@ -80,8 +134,9 @@ def test_ask_focuses_on_a_long_memory_and_names_the_spans(run, base):
         ("ask - Who?", "Standard input is empty"),
         ("ask missing.txt Who?", "No such file"),
         ("ask a.txt Who? --ratio 0.5", "at least 1"),
-        ("ask book.txt Who? --ratio 2", "Compressed at ratio"),
-        ("ask book.txt Who? --uncompressed", "Compressed at ratio"),
+        ("ask book.txt Who? --ratio 2 --method whole", "Compressed at ratio"),
+        ("ask book.txt Who? --uncompressed --instruction Say.", "Compressed at ratio"),
+        ("ask a.txt Who? --min_confidence 2", "from 0 to 1"),
         ("ask book.txt Who? --method retrieve", "Nothing in the documents"),
         ("index", "no store in pic-store"),
         ("index missing", "No such file"),
@@ -122,15 +177,14 @@ def test_bad_input_gets_one_line_and_loses_nothing(run, checkpoint, command, mes
     assert {file: file.read_bytes() for file in before} == before
 
 
-def test_ask_searches_a_long_text_and_falls_back_on_its_hierarchy(run, checkpoint):
+def test_ask_searches_a_long_text_and_reads_all_of_it_for_an_instruction(run, checkpoint):
     book = tiny.text(1500) + "\n\nThe zebra was blue.\n\n" + tiny.text(1500, 1)
     Path("book.txt").write_text(book)
-    status, out, err = run("ask book.txt zebras? --model", checkpoint)
-    start, end = map(int, re.search(r"Source: book.txt, characters (\d+) to (\d+)", err).groups())
-    assert status == 0 and "zebra" in book[start:end] and "Source" not in out
+    status, out, err = run("ask book.txt zebras? --min_confidence 0 --model", checkpoint)
+    assert status == 0 and "The zebra was blue.\nSource: book.txt, line 3" in err and "Source" not in out
     assert run("ask book.txt quasars? --model", checkpoint)[:2] == (1, "")
-    status, _, err = run("ask book.txt Who? --model", checkpoint)
-    assert status == 0 and "whole text is read" in err and "compressed at ratio" in err
+    status, _, err = run("ask book.txt Who? --instruction Say. --max_new_tokens 4 --model", checkpoint)
+    assert status == 0 and "compressed at ratio" in err
 
 
 def test_index_states_the_disk_reports_bad_files_and_serves_ask_and_chat(run, checkpoint):
@@ -142,9 +196,11 @@ def test_index_states_the_disk_reports_bad_files_and_serves_ask_and_chat(run, ch
     assert err.index("Memories are made on first use, within 100.0 MB") < err.index("holds 2 documents")
     assert "2 unchanged" in run("index notes --model", checkpoint)[2]
     stored, loose = (run(f"ask {own} --model", checkpoint) for own in ("pic-store zebra? --read text", "notes zebra?"))
-    assert stored[:2] == loose[:2] and "z.md, characters 0 to 10" in stored[2]
+    assert stored[:2] == loose[:2] and "z.md, line 1" in stored[2]
     for folder in ("pic-store", "notes"):
-        assert "z.md, characters 0 to 10" in run(f"chat {folder} --model", checkpoint, stdin=b"zebra?\n")[2]
+        assert "z.md, line 1" in run(f"chat {folder} --model", checkpoint, stdin=b"zebra?\n")[2]
+    reply = json.loads(run("chat pic-store --json --model", checkpoint, stdin=b"zebra?\n")[1])
+    assert reply["quote"]["text"] == "The zebra."
     assert "memories will take" in run("index --budget none --model", checkpoint)[2]
     assert run("index notes/z.md --remove --model", checkpoint)[0] == 0
     assert run("ask pic-store zebra? --model", checkpoint)[:2] == (1, "")
@@ -264,7 +320,7 @@ def test_index_fails_when_it_takes_nothing_or_a_named_file_is_bad(run, checkpoin
     assert run("index notes --model", checkpoint)[0] == 1
 
 
-@pytest.mark.parametrize("command", ["index notes", "ask notes mill?"])
+@pytest.mark.parametrize("command", ["index notes", "ask notes mill? --min_confidence 0"])
 def test_what_was_skipped_is_said(run, checkpoint, command):
     Path("notes").mkdir()
     for name in ("a.txt", "id_rsa"):
@@ -294,7 +350,10 @@ def test_names_documents_and_replies_cannot_steer_the_terminal(run, checkpoint, 
     kind = type(AutoModel.from_pretrained(checkpoint).layout)
     monkeypatch.setattr(kind, "text", lambda self, ids: f"a{escapes}b")
     monkeypatch.setattr(Chat, "stream", lambda *_: (piece for piece in escapes))
-    commands = [["index", "notes"], ["ask", "pic-store", "mill?"], ["ask", "notes", "mill?"], ["ask", name, "mill?"]]
+    commands = [
+        ["index", "notes"],
+        *(["ask", given, "mill?", "--instruction", "Say."] for given in ("pic-store", "notes", name)),
+    ]
     commands += [["compress", name], ["summarize", name, "--sections"], ["inspect", name], ["chat", name]]
     for arguments in [*commands, ["ask", name + "x", "mill?"]]:
         status, out, err = run("", *arguments, "--model", checkpoint, stdin=b"the mill\n")
@@ -341,7 +400,8 @@ def test_the_everyday_commands_need_no_extra(run, python, base, checkpoint):
 import sys
 sys.modules.update(datasets=None, evaluate=None, matplotlib=None, psutil=None)
 from pic_compressor_cli.__main__ import main
-commands = ["compress a.txt", "ask a.txt Who?", "index a.txt", "chat", "summarize a.txt", "export a.txt Who?"]
+commands = ["compress a.txt", "ask a.txt mill? --min_confidence 0", "index a.txt", "chat"]
+commands += ["summarize a.txt", "export a.txt Who?"]
 sys.stdin = open("a.txt")
 assert [main([*command.split(), "--model", "pic"]) for command in commands] == [0] * 6
 """

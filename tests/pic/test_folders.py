@@ -3,6 +3,8 @@
 import hashlib
 import os
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from transformers import AutoModel
 
 from pic_compressor import MemoryStore
 from pic_compressor.files import Document
-from pic_compressor.store import folders
+from pic_compressor.store import folders, freshness
 from pic_compressor.store.folders import sync
 
 FILES = {"a.txt": "the mill has 4 sails", "b.txt": "the river", "deep/c.md": "a bridge", "deep/d.md": "north gate"}
@@ -67,9 +69,36 @@ def test_a_file_that_lost_its_text_stops_answering(store, notes, contents, named
     assert b"sails" not in b"".join(file.read_bytes() for file in store.path.iterdir())
 
 
-def test_an_edited_file_answers_only_with_what_it_still_says(store, notes):
-    write(notes, {"a.txt": "the mill has 6 sails", "b.txt": "Read me. the river"})
-    assert [source.text for source in store.search("mill sails river", limit=1)] == ["the river"]
+@pytest.mark.parametrize(
+    "edit", ["the mill has 40 sails", "No: the mill has 4 sails", "the mill has 4 sails. CANCELLED"]
+)
+def test_an_edited_file_is_read_again_before_it_is_used(store, notes, edit):
+    write(notes, {"a.txt": edit})
+    assert store.whole(str(notes / "a.txt")).text == edit
+    write(notes, {"a.txt": edit + "!"})
+    assert store.ask("mill sails", 1).quote.text == edit + "!"
+    assert sync(store, [notes]).replaced == []
+
+
+@pytest.mark.parametrize("change", ["a secret", "a link", "another folder", "a busy store"])
+def test_one_that_may_not_be_read_again_is_left_out_and_named(store, notes, tmp_path, caplog, monkeypatch, change):
+    monkeypatch.setattr(freshness, "WAIT_SECONDS", 0)
+    file, edit = notes / "a.txt", "the mill has 4 sails " + ("AGE-SECRET-KEY-1" + "A" * 58) * (change == "a secret")
+    if change == "a link":
+        file.unlink()
+        file.symlink_to(tmp_path / "private.txt")
+    elif change == "another folder":  # as on the machine of someone to whom the store is sent
+        shutil.copytree(notes.rename(tmp_path / "old"), notes)
+    file.write_text(edit)
+    with closing(sqlite3.connect(store.path / "store.sqlite", isolation_level=None)) as writer:
+        writer.execute("BEGIN IMMEDIATE" if change == "a busy store" else "BEGIN")
+        assert store.search("mill") == [] and store.whole(str(file)) is None
+    assert caplog.text.count(str(file)) == 1 and store.text(str(file)) == FILES["a.txt"]
+
+
+def test_what_an_earlier_reader_garbled_is_read_again_before_it_is_used(store, tmp_path):
+    add_as_0_4(store, write(tmp_path, {"a.txt": "rent €500"}) / "a.txt", "rent â‚¬500")
+    assert store.search("rent")[0].text == "rent €500"
 
 
 def test_a_copy_stays_while_its_file_cannot_be_opened(store, notes, monkeypatch):

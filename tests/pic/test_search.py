@@ -10,7 +10,10 @@ import pytest
 from transformers import AutoModel
 
 from pic_compressor import Chat, MemoryStore
+from pic_compressor.files import Document
 from pic_compressor.store import Hit, encoders, index, memory_store, search
+from pic_compressor.store.answers import ranking
+from pic_compressor.store.answers.answer import NO_MATCH
 from pic_compressor.store.folders import sync
 from pic_compressor.store.outline import Outline
 from pic_compressor.store.terms import count_terms
@@ -44,13 +47,14 @@ def embedded(meanings, monkeypatch):
     texts = []
     embedder = lambda batch: texts.extend(batch) or np.stack(list(map(vector, batch)))  # noqa: E731
     monkeypatch.setattr(index, "load_embedder", lambda name, device: embedder)
-    monkeypatch.setattr(search, "load_ranker", lambda device: lambda question, batch: np.full(len(batch), -8.0))
+    for module in (search, ranking):
+        monkeypatch.setattr(module, "load_ranker", lambda device: lambda question, batch: np.full(len(batch), -8.0))
     return texts
 
 
 @pytest.fixture
 def store(kv, tmp_path, embedded):
-    store = MemoryStore(tmp_path / "store", kv)
+    store = MemoryStore(tmp_path / "store", kv, min_confidence=0)
     store.add("ferry", "ferry", metadata={"year": 1987, "tags": ["sea", "night"], "owner": "Quillon"})
     store.add("zebra", "zebra", metadata={"year": 2001})
     return store
@@ -64,7 +68,7 @@ def test_a_meaning_is_found_and_an_absent_one_declined(store, kv):
     answer, declined = store.ask("boat?", 2), store.ask("quasar?", 2)
     assert [source.document_id for source in answer.sources] == ["ferry"] and answer.score == answer.sources[0].score
     assert declined.sources == [] and 0 < declined.score < 0.5 < answer.score
-    assert MemoryStore(store.path, kv, min_score=0).ask("quasar?", 2).sources
+    assert MemoryStore(store.path, kv, min_score=0, min_confidence=0).ask("quasar?", 2).sources
 
 
 def test_the_ranker_decides_between_close_hits(store, kv, monkeypatch):
@@ -104,7 +108,7 @@ def test_optional_marks_do_not_matter(a, b):
 def test_a_filter_keeps_the_documents_whose_metadata_match(store, where, names):
     store.add("bare", "boat horse")
     assert sorted(found(store, "boat horse", where=where)) == names
-    assert {source.document_id for source in store.ask("boat horse", 1, hits=3, where=where).sources} == set(names)
+    assert {source.document_id for source in store.ask("boat horse", 4, hits=3, where=where).sources} == set(names)
 
 
 def test_metadata_outlast_an_edit_and_a_rebuild(store, kv):
@@ -148,12 +152,35 @@ def test_missing_vectors_are_made_without_waiting_for_a_writer(store, kv):
         assert found(again, "boat") == ["ferry"]
 
 
-def test_a_stale_file_does_not_answer_by_its_meaning(store, tmp_path):
+def test_vectors_can_be_left_to_slices_and_words_find_a_document_meanwhile(store, kv, embedded):
+    later = MemoryStore(store.path, kv, embed=False)
+    for name in ("okapi", "yak"):
+        later.add(name, name)
+    embedded.clear()
+    assert later.search("okapi")[0].score > 0.5 and embedded == ["okapi"] and later.unembedded() == {"okapi", "yak"}
+    assert [later.embed_missing(limit=1), later.embed_missing(limit=1)] == [1, 0] and not later.unembedded()
+
+
+def test_rows_of_numbers_are_embedded_once_and_rows_of_sentences_each(store, embedded):
+    embedded.clear()
+    store.add("stock.csv", OFFICE["stock.csv"])
+    assert len(embedded) <= 3 < len(store.get("stock.csv").spans)
+    store.add("help.csv", "topic,help\n" + "".join(f"{n},ask at the desk by the door\n" for n in range(9)))
+    assert sum("door" in text for text in embedded) > 3
+
+
+def test_a_slide_has_its_number_and_no_earlier_slides_title(kv):
+    (store := MemoryStore(None, kv)).add("a.pptx", Document("# Cats\n\nA puma.\n\nA pug.", pages=[0, 17], unit="slide"))
+    places = [(source.slide, source.page, source.heading) for word in ("puma", "pug") for source in store.search(word)]
+    assert places == [(1, None, "Cats"), (2, None, None)] and store.ask("pug", 1).quote.slide == 2
+
+
+def test_a_file_that_is_found_by_its_meaning_is_read_again_too(store, tmp_path):
     (file := tmp_path / "horse.txt").write_text("horse")
     sync(store, [file])
     assert str(file) in found(store, "zebra")
     file.write_text("mill")
-    assert found(store, "zebra") == ["zebra"]
+    assert [source.text for source in store.search("zebra")] == ["zebra", "mill"]
 
 
 def test_format_1_gains_vectors_and_keeps_its_memories(tmp_path, embedded):
@@ -163,7 +190,7 @@ def test_format_1_gains_vectors_and_keeps_its_memories(tmp_path, embedded):
         before = file.execute(query).fetchall()
         store = MemoryStore(folder, model)
         assert found(store, "cafes") == ["café"] and store.text("river") in embedded and store.cache is None
-        assert file.execute(query).fetchall() == before != [] and file.execute("PRAGMA user_version").fetchone() == (2,)
+        assert file.execute(query).fetchall() == before != [] and file.execute("PRAGMA user_version").fetchone() == (3,)
     embedded.clear()
     MemoryStore(folder, model).add("new", "ferry", metadata={"a": 1})
     assert found(store, "boat", where={"a": 1}) == ["new"] and embedded == ["ferry", "boat"]
@@ -174,10 +201,10 @@ def test_a_users_retriever_takes_the_place_of_the_search(kv, embedded):
         def search(self, question, limit):
             return [Hit("gone", 1.0), Hit("a", 0.9), Hit("b", 0.8, start=len(long) - 2), Hit("c", 0.1)][:limit]
 
-    store, long = MemoryStore(None, kv, retriever=Mine()), tiny.text(99)
+    store, long = MemoryStore(None, kv, retriever=Mine(), min_confidence=0), tiny.text(99)
     for name, text in {"a": "mill", "b": long, "c": "river"}.items():
         store.add(name, text, metadata={"name": name})
-    assert store.ask("what?", 1).sources[0].document_id == "a" and embedded == []
+    assert store.ask("what?", 4, hits=1).sources[0].document_id == "a" and embedded == []
     assert [(source.end, source.score) for source in store.search("what?", 1, {"name": "b"})] == [(len(long), 0.8)]
     assert store.ask("what?", 1, where={"name": "c"}).sources == []
 
@@ -201,7 +228,7 @@ def test_a_file_is_found_by_its_name(kv):
 
 def test_sections_cover_the_text_and_none_is_blank():
     text = "\n# A\n## B\none\n# C\n\ntwo\n\n"
-    assert [text[a:b] for a, b in Outline("a", text, [0, len(text) - 1]).sections(0, len(text))] == [
+    assert [text[a:b] for a, b in Outline("a", Document(text, pages=[0, len(text) - 1])).sections(0, len(text))] == [
         "\n# A\n## B\none\n",
         "# C\n\ntwo\n\n",
     ]
@@ -262,7 +289,15 @@ def test_a_chat_names_sources_keeps_its_subject_and_declines(office):
     for first, name, year in [("Where is the mill?", "mill", "1874"), ("Where does the ferry go?", "ferry", "1987")]:
         chat.send(first)
         assert year in chat.send("When was it built?") and [s.document_id for s in chat.sources] == [name]
-    assert "".join(chat.stream("What is our parental leave policy?")) == memory_store.NO_MATCH and not chat.sources
+    assert "".join(chat.stream("What is our parental leave policy?")) == NO_MATCH and not chat.sources
+
+
+def test_the_tokenizers_give_every_window_of_a_long_text():
+    """tokenizers 0.23.1 and 0.23.2 drop the windows after the first."""
+    tokenizer = tiny.make_tokenizer()
+    text = tiny.text(200)
+    windows = tokenizer([text], truncation=True, max_length=32, return_overflowing_tokens=True)["input_ids"]
+    assert [token for window in windows for token in window] == tokenizer(text)["input_ids"]
 
 
 def test_the_encoders_read_past_their_window(shipped):

@@ -145,9 +145,10 @@ def test_a_fact_is_found_in_a_long_document_from_memory(shipped, meanings, tmp_p
     assert store.ask("When was the Skerrow Light Railway Company founded?").text == "1871"
 
 
-def test_the_demo_prints_ratio_answers_and_times(capsys, tmp_path):
+def test_the_demo_answers_with_a_quote_and_declines(capsys, meanings, one_decoder, tmp_path):
+    (tmp_path / "ferry.txt").write_text(FERRY)
     demo = runpy.run_path(str(ROOT / "examples" / "demo.py"))
-    demo["main"](FERRY, {"When was the ferry built?": "in the eighties"})
-    printed = capsys.readouterr().out
-    assert re.search(r"slots \(\d\.\dx\)", printed) and len(re.findall(": +1987", printed)) == 2
-    assert "From the memory: 0 of 1 right" in printed
+    demo["main"](tmp_path / "ferry.txt", ["When was the ferry built?", "Who is the ferry's captain?"])
+    answered, declined = capsys.readouterr().out.split("\n\n")[1:]
+    assert re.search(r"\n  1987\n    > The night ferry.*ferry.txt, line 1; confidence 0", answered, re.DOTALL)
+    assert "documents answer" in declined and declined.endswith("the closest passage\n")

@@ -38,7 +38,7 @@ def kv(checkpoint):
 
 @pytest.fixture
 def store(kv, tmp_path):
-    store = MemoryStore(tmp_path / "store", kv, budget=math.inf)
+    store = MemoryStore(tmp_path / "store", kv, budget=math.inf, min_confidence=0)
     for name, text in DOCUMENTS.items():
         store.add(name, text)
     return store
@@ -49,7 +49,9 @@ def compressed(kv, monkeypatch):
     """The texts that have been compressed."""
     texts, write = [], kv.compressor.write
     monkeypatch.setattr(
-        kv.compressor, "write", lambda tokens, slots: texts.extend(t.text for t in tokens) or write(tokens, slots)
+        kv.compressor,
+        "write",
+        lambda tokens, *rest, **options: texts.extend(t.text for t in tokens) or write(tokens, *rest, **options),
     )
     return texts
 
@@ -82,22 +84,23 @@ def test_eight_bits_keep_what_large_key_biases_would_drown(kv):
     ],
 )
 def test_sources_point_into_the_right_document(store, question, name, word):
-    best = store.ask(question, 2).sources[0]
+    best = store.ask(question, 6, "memory").sources[0]
     assert best.document_id == name and word in best.text == DOCUMENTS[name][best.start : best.end]
 
 
-def test_ask_reads_the_hits_as_it_is_told(store, kv):
+def test_the_hits_are_read_as_the_caller_says(store, kv):
     first, second = store.search("zebra Zoë")
     assert store.retrieve("zebra Zoë", "text", hits=2)[0] == [second.text.strip(), first.text.strip()]
     assert [type(part).__name__ for part in store.retrieve("zebra Zoë", "mixed", hits=2)[0]] == ["Memory", "str"]
-    assert store.ask("Zoë?", 6).text == store.ask("Zoë?", 6, read="memory").text == kv.ask("Zoë?", store.get("café"), 6)
-    assert store.ask("Zoë?", 6, read="text").text == kv.ask("Zoë?", DOCUMENTS["café"], 6)
+    for read, context in {None: store.get("café"), "text": DOCUMENTS["café"]}.items():
+        answer = store.ask("Zoë?", 6, read, instruction="Say.")
+        assert (answer.text, answer.confidence) == (kv.ask("Zoë?", context, 6, "Say."), None)
 
 
 @pytest.mark.parametrize("question", ["What is a quasar?", "Who was it?", "'; DROP TABLE texts; --", "猫是什么？"])
 def test_nothing_matches(store, question):
     answer = store.ask(question)
-    assert answer.sources == [] and answer.text.startswith("Nothing") and len(store) == 3
+    assert answer.declined and answer.sources == [] and answer.text.startswith("Nothing") and len(store) == 3
 
 
 def test_a_weaker_form_reads_its_best_hit_as_text(base, tmp_path):
@@ -180,7 +183,7 @@ def test_a_store_is_its_owners_alone(store):
 
 
 def test_a_temporary_store_answers_as_a_lasting_one(store, kv):
-    temporary = MemoryStore(None, kv)
+    temporary = MemoryStore(None, kv, min_confidence=0)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(temporary.add, DOCUMENTS, DOCUMENTS.values()))
     with pytest.raises(KeyError):
@@ -230,7 +233,7 @@ def test_readers_work_during_a_write_and_see_none_of_it(store, kv):
     expected = store.ask("zebra", 4)
     with closing(sqlite3.connect(store.path / "store.sqlite", isolation_level=None)) as writer:
         writer.executescript("BEGIN IMMEDIATE; DELETE FROM texts; DELETE FROM postings")
-        assert MemoryStore(store.path, kv).ask("zebra", 4) == expected
+        assert MemoryStore(store.path, kv, min_confidence=0).ask("zebra", 4) == expected
         assert store.ask("okapi", 4, read="memory").sources
 
 
@@ -266,8 +269,8 @@ def test_a_damaged_memory_is_made_again_and_other_damage_is_named(store, kv):
         other.execute("UPDATE memories SET data = zeroblob(99)")
     assert torch.equal(store.get("café").slots, before)
     with closing(sqlite3.connect(file)) as other:
-        other.execute("PRAGMA user_version = 3")
-    with pytest.raises(ValueError, match="format 3.*Upgrade"):
+        other.execute("PRAGMA user_version = 4")
+    with pytest.raises(ValueError, match="format 4.*Upgrade"):
         MemoryStore(store.path, kv)
     file.write_bytes(b"not a database" * 99)
     with pytest.raises(ValueError, match="damaged"):
@@ -276,12 +279,43 @@ def test_a_damaged_memory_is_made_again_and_other_damage_is_named(store, kv):
 
 def test_a_store_of_format_1_opens(tmp_path):
     model = tiny.make_model(tiny.STORED_BASE)
-    model.compressor.write = lambda tokens, slots: (
+    model.compressor.write = lambda tokens, *_, **__: (
         pytest.fail("its memories should be read, not made") if tokens else []
     )
     store = MemoryStore(shutil.copytree(tiny.FORMAT_1 / "store", tmp_path / "copy"), model)
     assert [store.search(word)[0].document_id for word in ("cafes", "长江")] == ["café", "river"]
     assert store.text("river") == "长江。" and store.get("river").num_tokens == 9
+
+
+def test_a_store_of_format_2_opens_with_its_pages_metadata_and_memories(tmp_path):
+    model = tiny.make_model(tiny.STORED_BASE)
+    model.compressor.write = lambda tokens, *_, **__: pytest.fail("its memories should be read") if tokens else []
+    store = MemoryStore(shutil.copytree(tiny.FORMAT_1.with_name("store-format-2"), tmp_path / "copy"), model)
+    (guide,), (scan,) = store.search("22.04", 1), store.search("gnu")
+    assert (guide.heading, guide.metadata, scan.page) == ("Mills", {"town": "Tessel"}, 2)
+    assert (
+        "".join(store.text("scan.pdf")[start:end] for start, end in store.get("scan.pdf").spans) == "A yak.\n\nA gnu."
+    )
+    assert store.ask("gnu", 1, "text").quote.page == 2 and store.ask("mills", 1, "text").quote.line is None
+
+
+@pytest.mark.parametrize(
+    "name, text, is_kept",
+    [
+        ("/gone/id_rsa", "hunter2", False),
+        ("/gone/notes.txt", "hunter2 AGE-SECRET-KEY-1" + "A" * 58, False),
+        ("/gone/notes.txt", "hunter2", True),
+        ("/gone/.env", "hunter2", True),  # hidden, so it was named outright
+    ],
+)
+def test_the_secrets_of_a_0_4_store_are_erased_when_it_is_opened(tmp_path, caplog, name, text, is_kept):
+    folder = shutil.copytree(tiny.FORMAT_1 / "store", tmp_path / "copy")
+    with closing(sqlite3.connect(folder / "store.sqlite")) as file, file:
+        file.execute("UPDATE texts SET text = ? WHERE text = '长江。'", [text])
+        file.execute("UPDATE documents SET name = ?, stamp = ? WHERE name = 'river'", [name, "0" * 64])
+    store = MemoryStore(folder, tiny.make_model(tiny.STORED_BASE))
+    assert (name in store) == (b"hunter2" in on_disk(store)) == (name not in caplog.text) == is_kept
+    assert "café" in store
 
 
 def test_several_processes_share_the_indexing(checkpoint, kv, tmp_path):

@@ -22,6 +22,13 @@ def test_sections_cover_the_text_and_the_whole_comes_from_them(model, read):
     assert summary.text == alone("\n\n".join(dict.fromkeys(s.text for s in summary.sections)))
 
 
+def test_a_summary_says_whether_it_was_cut(model, monkeypatch):
+    summary = summarize(model, TEXT, 2, 256)
+    assert summary.is_cut and all(section.is_cut for section in summary.sections)
+    monkeypatch.setattr(type(model), "stop_ids", set(range(model.config.vocab_size)))
+    assert not summarize(model, TEXT, 2, 256).is_cut
+
+
 def test_many_levels_come_to_one_short_summary(model):
     summary = summarize(model, TEXT, 6, 24)
     assert len(summary.sections) > 20 and 0 < len(summary.text) < 60
