@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate, compress, count
 
 from ..model.memory.memory import Memory
-from .rows import can_crop
+from .rows import can_crop, held_bytes
 from .spans import Span
 
 DEFAULT_BYTES = 10**9
@@ -70,7 +70,9 @@ class ContentCache:
     def bind(self, fingerprint: str) -> None:
         """Forget what was read with other weights."""
         if self._fingerprint not in (None, fingerprint):
-            self.clear()
+            with self._lock:
+                for key in list(self._entries):
+                    self._drop(key)
         self._fingerprint = fingerprint
 
     def piece(self, key: Hashable) -> Memory | None:
@@ -172,7 +174,7 @@ class ContentCache:
                 return
             self._entries[key] = spans
             for span in spans:
-                self.nbytes += _size(span) - span.memory.nbytes * (span.memory in self._uses)
+                self.nbytes += _size(span) - held_bytes(span.memory) * (span.memory in self._uses)
                 self._uses[span.memory] += 1
             while self.nbytes > self.budget:
                 self._drop(next(iter(self._entries)))
@@ -182,24 +184,27 @@ class ContentCache:
             self._uses[span.memory] -= 1
             if not self._uses[span.memory]:
                 del self._uses[span.memory]
-            self.nbytes -= _size(span) - span.memory.nbytes * (span.memory in self._uses)
+            self.nbytes -= _size(span) - held_bytes(span.memory) * (span.memory in self._uses)
 
 
 def _size(span: Span) -> int:
     codes = 0 if span.codes is None else span.codes.nbytes
-    return span.memory.nbytes + codes + ITEM_BYTES * len(span.content if span.is_text else span.memory)
+    return held_bytes(span.memory) + codes + ITEM_BYTES * len(span.content if span.is_text else span.memory)
 
 
 def _usable_length(spans: list[Span], common: int, faithful: bool) -> int:
     """How many of the first `common` items the spans can stand for."""
-    length = 0
+    length = usable = 0
+    whole_tokens = math.inf  # since the last span without its end. Sliding layers need a window of them
     for span in spans:
         if faithful and not span.is_faithful:
             break
-        if length + len(span.content) > common:
-            return common if span.is_text and can_crop(span.memory) else length
-        length += len(span.content)
-    return length
+        if (length := length + len(span.content)) > common:
+            return common if span.is_text and can_crop(span.memory) else usable
+        whole_tokens = whole_tokens + span.memory.num_tokens if span.has_end else 0
+        if span.has_end and whole_tokens >= span.memory.window:
+            usable = length
+    return usable
 
 
 def _share_equal_spans(spans: list[Span], known: list[Span], common: int) -> None:
@@ -208,4 +213,4 @@ def _share_equal_spans(spans: list[Span], known: list[Span], common: int) -> Non
         common -= len(span.content)
         if common < 0 or len(span.content) != len(other.content) or not (span.is_faithful and other.is_faithful):
             return
-        spans[at] = other
+        spans[at] = other if other.has_end else span

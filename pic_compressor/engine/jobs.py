@@ -20,6 +20,7 @@ from .sampling import Sampling
 from .spans import CodeRecorder, Span, selects_cells, shrunk
 
 COMPRESSED_TOKENS = 1024  # at a time
+EDITED_TOKENS = 256  # how far back a decoder with sliding or recurrent layers can take up a prompt that has changed
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class Job:
         """Read the prompt, pausing after each slice."""
         self._fingerprint = model.fingerprint
         self.cache.bind(self._fingerprint)
-        self._plan = plan(self.prompt, self.cache, model.window, self.sampling.max_tokens, model.dtype.itemsize)
+        self._plan = plan(model, self.prompt, self.cache, self.sampling.max_tokens)
         parts = self._plan.parts
         self.cached_tokens = sum(part.block.num_tokens for part in parts if part.span)
         self.compressed_tokens = sum(part.block.num_tokens for part in parts if part.slots < part.block.num_tokens)
@@ -65,9 +66,11 @@ class Job:
             else:
                 given += part.slots
         cache, is_faithful = model.reader.open([insertions]), True
-        for part in parts:
+        for part, following in pairwise([*parts, None]):
             if part.span is None:
                 state = yield from self._read(model, cache, part, is_faithful)
+                if part.span and following and following.span:  # the row has taken on that memory's state already
+                    part.span = replace(part.span, has_end=not part.span.memory.state)
             is_faithful = bool(part.span and part.span.is_faithful)
             self.positions += part.slots
         self._keep()
@@ -132,11 +135,14 @@ class Job:
         return self.cache.clearings == self._clearings
 
     def _keep(self, reply: Span | None = None) -> None:
-        if self._plan.is_rounded:
-            reply = reply and reply.rounded()
-            for part in self._plan.parts:
-                if part.span and part.block.role != Role.SYSTEM:
-                    part.span = part.span.rounded()
+        following = 0  # tokens
+        for part in reversed(self._plan.parts):
+            if part.span and part.block.role != Role.SYSTEM:
+                part.span = part.span.rounded() if self._plan.is_rounded else part.span
+                part.span = part.span.passed() if following > part.span.memory.window + EDITED_TOKENS else part.span
+            following += part.block.num_tokens
+        if reply and self._plan.is_rounded:
+            reply = reply.rounded()
         if self._may_keep:
             spans = [span for span in (*(part.span for part in self._plan.parts), reply) if span]
             self.cache.add_prefix(spans, settled=len(self.prompt.content) - self.prompt.reply_opening)

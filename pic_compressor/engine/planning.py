@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ..model.inputs.segments import count_slots
+from ..model.modeling_pic import PicCompressorModel
 from .blocks import Block, Prompt, Role, merge
 from .contents import ContentCache
 from .spans import Span
@@ -74,17 +75,24 @@ def check_fit(prompt: Prompt, window: int) -> None:
     _fit_window(_parts(prompt, []), prompt, window, max_tokens=1)
 
 
-def plan(prompt: Prompt, cache: ContentCache, window: int, max_tokens: int | None, number_bytes: int) -> Plan:
-    """`number_bytes` is the size of one number of the decoder's keys and values."""
+def plan(model: PicCompressorModel, prompt: Prompt, cache: ContentCache, max_tokens: int | None) -> Plan:
+    window, architecture = model.window, model.reader.architecture
+    # Such layers go on only from a part's end, and templates write the reply's opening otherwise in the next turn.
+    ends_apart = bool(architecture.sliding or architecture.recurrent)
     system = sum(block.slots for block in prompt.blocks if block.role == Role.SYSTEM)
     rest, share = sum(block.slots for block in prompt.blocks) - system, math.inf
     if prompt.may_compress and prompt.conversation is not None:
         share = cache.share(prompt.conversation, system, rest)
-    rounded_share = share * number_bytes / ROUNDED_SLOT_BYTES
+    rounded_share = share * model.dtype.itemsize / ROUNDED_SLOT_BYTES
     is_rounded = rest > share and rounded_share >= MIN_SHARE_SLOTS
     kept = sum(block.slots for block in prompt.blocks if block.role > Role.LATEST)
     is_roomy = not is_rounded and system + rest <= _window_room(window, kept, max_tokens)
-    parts = _parts(prompt, cache.prefix(prompt.content[:-1], faithful=is_roomy or not prompt.may_compress))
+    parts = _parts(prompt, cache.prefix(prompt.content[:-1], faithful=is_roomy or not prompt.may_compress), ends_apart)
+    for at, part in enumerate(parts):
+        if part.block.role > Role.RESULT and part.slots < part.block.slots:  # an edit has made an old turn the last
+            length = sum(len(earlier.block.content) for earlier in parts[:at])
+            parts = _parts(prompt, cache.prefix(prompt.content[:length], faithful=False), ends_apart)
+            break
     _fit_window(parts, prompt, window, max_tokens)
     if is_rounded:
         _compress(parts, CACHE_STEPS, system + rounded_share, RECENT_SHARE * rounded_share)
@@ -145,7 +153,7 @@ def _compress(
                 return
 
 
-def _parts(prompt: Prompt, spans: list[Span]) -> list[Part]:
+def _parts(prompt: Prompt, spans: list[Span], ends_apart: bool = False) -> list[Part]:
     """A part for each cached span, and then the rest of the prompt in slices."""
     blocks = prompt.blocks
     edges = list(accumulate((len(block.content) for block in blocks), initial=0))
@@ -163,11 +171,12 @@ def _parts(prompt: Prompt, spans: list[Span]) -> list[Part]:
     parts, done = [], 0
     for span in spans:
         block = merge(list(between(done, done + len(span.content))))
-        if block.role > Role.RESULT and len(span.memory) < block.slots:  # an edit has made an old turn the last
-            break
         parts.append(Part(block, len(span.memory), span, is_tied(done)))
         done += len(span.content)
-    for run in _slices(between(done, edges[-1])):
+    runs = list(_slices(between(done, edges[-1])))
+    if ends_apart and len(runs[-1]) > 1:
+        runs.append([runs[-1].pop()])
+    for run in runs:
         block = merge(run)
         parts.append(Part(block, block.slots, is_tied=is_tied(done)))
         done += len(block.content)

@@ -134,7 +134,7 @@ class Prompter:
         """A decoder with absolute positions cannot read memories amid a prompt."""
         if ratio is not None:
             check_ratio(ratio)
-        return ratio if getattr(self.model.reader, "can_move", True) else 1
+        return ratio if self.model.reader.can_move else 1
 
     def _items(
         self, content: Any, cache: ContentCache | None, ratio: float | None, role: Role, is_users: bool

@@ -60,6 +60,17 @@ def can_crop(memory: Memory) -> bool:
     return memory.recent is None and not memory.state
 
 
+def without_end(memory: Memory) -> Memory:
+    """The memory with next to nothing of what sliding and recurrent layers held, for where much else follows it."""
+    recent = None if memory.recent is None else memory.recent[..., -1:, :].clone()
+    state = {name: tensor.new_zeros(()).expand(tensor.shape) for name, tensor in memory.state.items()}
+    return replace(memory, recent=recent, state=state)
+
+
+def held_bytes(memory: Memory) -> int:
+    return memory.nbytes - sum(tensor.nbytes for tensor in memory.state.values() if not any(tensor.stride()))
+
+
 def crop(memory: Memory, count: int) -> Memory:
     """The first tokens of what `remember` gave."""
     memory = memory.dequantize()
@@ -82,7 +93,7 @@ def join(seats: Sequence[Seat]) -> MemoryCache:
         # Where the cells are another's, a row has an empty context to itself, and so adds no reader to any page.
         contexts = tuple(0 if any(cells is read for read in seat.shared) else number for cells in shared)
         held = seat.cache.rows[seat.row]
-        rows.append(replace(held, insertions=(), inserted=0, tokens=0, contexts=contexts))
+        rows.append(held.continued(contexts))
     widened = [replace(cells, ends=[cells.ends[0], *[0] * len(seats)]) for cells in shared]
     first = seats[0].cache
     cache = MemoryCache(len(first.layers), rows, widened, first.positions.device)

@@ -133,7 +133,9 @@ class Engine:
         jobs = [job for job in self.starting if job.cache is key]
         job = jobs[0] if self._turns[key] % 2 else min(jobs, key=lambda job: job.unread)
         try:
-            if next(self.starting[job], True):  # a slice gives None
+            with self.model.reader.refreshed():
+                is_read = next(self.starting[job], True)  # a slice gives None
+            if is_read:
                 del self.starting[job]
                 self._seat(job, *job.hand_over())
         except Exception as error:

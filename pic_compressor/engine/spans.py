@@ -11,7 +11,7 @@ from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..model.writers.batch import SegmentBatch
 from ..model.writers.selected import SelectedWriter
-from .rows import crop
+from .rows import can_crop, crop, without_end
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,7 @@ class Span:
     Attributes:
         is_text: the memory holds every key and value, as the decoder computed them.
         is_faithful: nothing up to its end was compressed or rounded for want of room, so any request may read it.
+        has_end: it holds what sliding and recurrent layers had at its end, so that reading can go on from there.
         codes: of text, (layers, tokens, kv heads): the part of each cell's score that comes from its layer's input.
     """
 
@@ -28,12 +29,17 @@ class Span:
     memory: Memory
     is_text: bool = False
     is_faithful: bool = True
+    has_end: bool = True
     codes: Tensor | None = None
 
     def first(self, count: int) -> "Span":
         """The first tokens of a text."""
         codes = None if self.codes is None else self.codes[:, :count].clone()
         return replace(self, content=self.content[:count], memory=crop(self.memory, count), codes=codes)
+
+    def passed(self) -> "Span":
+        """For a span that is only ever read with those after it. A recurrent state may outweigh all its cells."""
+        return self if can_crop(self.memory) else replace(self, memory=without_end(self.memory), has_end=False)
 
     def rounded(self) -> "Span":
         return replace(self, memory=self.memory.quantize(8), is_faithful=False)
@@ -70,4 +76,4 @@ def shrunk(model: PicCompressorModel, span: Span, tokens: Tokens, slots: int) ->
         codes = torch.zeros(layers, count, heads, device=model.device) if span.codes is None else span.codes
         scores = writer.selector.scores(batch, codes).T.unflatten(0, (layers, heads))
         memory = replace(memory, routes=replace(routes, scores=scores.half()))
-    return Span(span.content, model.compress(memory, slots=slots), is_faithful=False)
+    return Span(span.content, model.compress(memory, slots=slots), is_faithful=False, has_end=span.has_end)

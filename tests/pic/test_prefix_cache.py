@@ -14,7 +14,7 @@ from pic_compressor.engine.sampling import Sampling
 from pic_compressor.engine.scheduler import Engine
 from pic_compressor.engine.structure import stretches
 
-from . import tiny
+from . import families, tiny
 
 CODE = "\n\n".join(f"def mill_{i}(river):\n    north = {i}\n\n    return river + north" for i in range(4))
 TABLE = "\n".join(f"| mill | {i} | river |" for i in range(12))
@@ -39,7 +39,7 @@ class Talker:
 
     def parts(self, messages, ratio=None):
         prompt = self.chats.job(ChatRequest(messages, ratio=ratio), self.cache).prompt
-        return plan(prompt, self.cache, self.model.window, 8, 4).parts
+        return plan(self.model, prompt, self.cache, 8).parts
 
 
 def turn(role, content):
@@ -63,6 +63,39 @@ def test_a_system_prompt_and_earlier_turns_are_read_once_and_change_no_reply(pic
         assert [scored.logprob for scored in cold.scored] == logprobs(reply)
         messages = [*messages, turn("assistant", reply.text), turn("user", f"and {number}?")]
     assert talker.cache.nbytes < 1.5 * job.prompt.num_tokens * 384 * 1.3  # one copy, of 384 bytes a token
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text", "gpt2"])
+def test_decoders_with_other_layers_go_on_from_their_cache_as_if_they_read_everything(family, monkeypatch):
+    monkeypatch.setattr("pic_compressor.engine.jobs.EDITED_TOKENS", 64)
+    model, rng, messages = families.make(family), random.Random(0), []
+    talker = Talker(model)
+
+    def compare(messages, ratio=None):
+        job, reply = talker.send(messages, ratio, max_tokens=3)
+        assert job.prompt.num_tokens < model.window - 3
+        assert [scored.logprob for scored in Talker(model).send(messages, ratio, 3)[1].scored] == logprobs(reply)
+        return job
+
+    for number in range(5):
+        job = compare(messages := [*messages, turn("user", tiny.text(rng.choice([4, 25]), number))])
+        messages.append(turn("assistant", "north"))
+    assert job.cached_tokens > job.prompt.num_tokens / 2
+    assert family == "gpt2" or not all(span.has_end for span in talker.cache.prefix(job.prompt.content, True))
+    for edited in (3, 1):
+        compare([*messages[: 2 * edited], turn("user", "Who?")])
+    for rest in ([tiny.text(75), "Who?"], ["When?"]):
+        compare([turn("system", tiny.text(50)), turn("user", rest)], ratio=4)
+
+
+def test_a_long_conversation_keeps_few_recurrent_states():
+    talker, messages = Talker(families.make("qwen3_5_text")), []
+    for number in range(14):
+        job, _ = talker.send(messages := [*messages, turn("user", tiny.text(40, number))], max_tokens=1)
+        messages.append(turn("assistant", "north"))
+    assert job.compressed_tokens and job.prompt.num_tokens - job.cached_tokens < 300
+    spans = talker.cache.prefix(job.prompt.content, faithful=False)
+    assert sum(span.has_end for span in spans) <= 5 < len(spans) / 2
 
 
 def test_a_long_conversation_goes_on_and_ages_without_a_token_being_read_again(pic, monkeypatch):
