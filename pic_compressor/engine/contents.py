@@ -213,4 +213,4 @@ def _share_equal_spans(spans: list[Span], known: list[Span], common: int) -> Non
         common -= len(span.content)
         if common < 0 or len(span.content) != len(other.content) or not (span.is_faithful and other.is_faithful):
             return
-        spans[at] = other if other.has_end else span
+        spans[at] = other if other.has_end and span.has_end else span

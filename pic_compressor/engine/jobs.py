@@ -20,6 +20,7 @@ from .sampling import Sampling
 from .spans import CodeRecorder, Span, selects_cells, shrunk
 
 COMPRESSED_TOKENS = 1024  # at a time
+SHRINK_SPEEDUP = 10  # how many times quicker cached text is shrunk than it is read
 EDITED_TOKENS = 256  # how far back a decoder with sliding or recurrent layers can take up a prompt that has changed
 
 
@@ -95,8 +96,8 @@ class Job:
         if part.is_text or (part.span and len(part.span.memory) <= part.slots):
             return
         if part.span and (selects_cells(model) or not part.span.is_text):
+            yield from self._pause_before(1 + block.num_tokens // SHRINK_SPEEDUP)
             part.span = shrunk(model, part.span, block.tokens, part.slots)
-            yield
         else:
             self.cached_tokens -= block.num_tokens if part.span else 0
             memory = yield from _compress(model, block, part.slots)
@@ -109,18 +110,23 @@ class Job:
         ids = part.block.tokens.ids
         recorder = CodeRecorder(model) if selects_cells(model) and self.prompt.may_compress else None
         for at in range(0, len(ids), SLICE_TOKENS):
-            if self._since_pause >= SLICE_TOKENS // 2:
-                self._since_pause = 0
-                yield
             tokens = ids[at : at + SLICE_TOKENS]
+            yield from self._pause_before(len(tokens))
             if recorder:
                 states = model.reader.read(cache, [tokens], observe=recorder.observe)
             else:
                 states = model.reader.read(cache, [tokens], keep=1)
-            self.unread, self._since_pause = self.unread - len(tokens), self._since_pause + len(tokens)
+            self.unread -= len(tokens)
         memory = remember(model.reader, self._fingerprint, cache, 0, range(self.positions, self.positions + len(ids)))
         part.span = Span(ids, memory, is_text=True, is_faithful=is_faithful, codes=recorder and recorder.codes)
         return states[-1:]
+
+    def _pause_before(self, tokens: int) -> Iterator[None]:
+        """Give the running replies their turn, if work as long as reading `tokens` would overrun this slice."""
+        if self._since_pause and self._since_pause + tokens > SLICE_TOKENS:
+            self._since_pause = 0
+            yield
+        self._since_pause += tokens
 
     def keep_reply(self, model: PicCompressorModel, seat: Seat, ids: list[int]) -> None:
         """Add the `ids` that the seat has read of a reply to the cached prompt, as the next turn will repeat them."""
