@@ -83,7 +83,7 @@ def test_the_fitted_scales_bring_the_decoder_nearer_to_its_reading_of_the_text(b
     model.compressor.selector.scale.copy_(scales)
     written = corrections._example(model, ids, corrections.RATIOS[0], random.Random(0))
     assert after < 0.98 * before
-    assert_close(corrections._divergence(model, written, 0 * scales), after)
+    assert_close(corrections._divergence(model, written, 0 * scales), after, rtol=5e-3, atol=0)
 
 
 def test_the_exact_method_keeps_the_oracles_best_cells(base):

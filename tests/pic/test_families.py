@@ -62,7 +62,8 @@ def test_a_saved_checkpoint_memory_and_store_read_as_before(model, tmp_path):
     store = MemoryStore(tmp_path / "store", again, bits=16)
     store.add("a", "the copper mill was north")
     assert_close(again(ids, memory=store.get("a")).logits, expected.logits, atol=0.1, rtol=0.1)
-    assert [source.document_id for source in store.ask("copper mill", max_new_tokens=2).sources] == ["a"]
+    answer = store.ask("copper mill", max_new_tokens=2, instruction="Say it.")  # which is not checked against the text
+    assert [source.document_id for source in answer.sources] == ["a"]
 
 
 def test_the_server_gives_the_decoders_reply_and_compresses_what_it_can(model):
