@@ -19,11 +19,12 @@ def show_json(answer: Answer) -> None:
 def say_evidence(answer: Answer, document: str | None = None) -> None:
     """`document` stands for the sources' ids, where all are of one file."""
     if answer.is_cut:
-        say("(Cut short: it reached --max_new_tokens, or began to loop.)")
+        say("(Cut short: it reached a limit, such as --max_new_tokens, or began to loop.)")
     confidence = [] if answer.confidence is None or answer.declined else [f"confidence {answer.confidence:.2f}"]
     if quote := answer.quote:
         first, _, rest = quote.text.expandtabs().partition("\n")
-        say(*(f"  > {line}".rstrip() for line in [first, *textwrap.dedent(rest).splitlines()]))
+        if quote.text != answer.text:  # or it has just been printed
+            say(*(f"  > {line}".rstrip() for line in [first, *textwrap.dedent(rest).splitlines()]))
         label = "Closest passage" if answer.declined else "Source"
         say(f"{label}: {', '.join([*_place(quote, document), *confidence])}{OUT_OF_REACH * quote.out_of_reach}")
         return

@@ -1,4 +1,4 @@
-"""Every passage in one store: what is found and declined, the answers of `ask` and of a chat, disk, and scaling.
+"""Every passage in one store: what is found and declined, disk, and scaling.
 
 `tuning` is `retrieval` on SQuAD's training articles, on which the search's weights and thresholds were chosen.
 """
@@ -14,18 +14,15 @@ from typing import Any
 import numpy as np
 from transformers import AutoModel
 
-from pic_compressor import Chat, MemoryStore, PicCompressorModel
+from pic_compressor import MemoryStore, PicCompressorModel
 from pic_compressor.data import Passage, load_passages
-from pic_compressor.evaluation.answers import sample_passages
-from pic_compressor.evaluation.metric import words
 from pic_compressor.evaluation.report import summarize
 from pic_compressor.store.terms import count_terms
 from pic_compressor.store.vectors import read_vectors, write_vectors
 
 from . import harness
-from .fidelity import holds
 
-PARTS = ("tuning", "retrieval", "answers", "scale")
+PARTS = ("tuning", "retrieval", "scale")
 SETUPS: dict[str, dict[str, Any]] = {
     "default": {"embedder": "english"},
     "unranked": {"embedder": "english", "rerank": False},
@@ -77,25 +74,6 @@ def retrieval(model: PicCompressorModel, passages: Sequence[Passage], asked: Ask
     return {"documents": len(passages), "questions": {kind: len(own) for kind, own in asked.items()}, "setups": setups}
 
 
-def answers(store: MemoryStore, passages: Sequence[Passage], count: int) -> dict[str, Any]:
-    """Every chat is asked one question."""
-    model, sample = store.model, sample_passages(passages, count)
-    given = {
-        "full_text": harness.answer(model, sample, list),
-        "ask": [[store.ask(question.text).text for question in passage.questions] for passage in sample],
-        "chat": [[Chat(model, document=store).send(q.text, 40) for q in passage.questions] for passage in sample],
-    }
-    held = {
-        name: [
-            [100.0 * holds(words(text), q.answers) for q, text in zip(passage.questions, texts, strict=True)]
-            for passage, texts in zip(sample, own, strict=True)
-        ]
-        for name, own in given.items()
-    }
-    shares = summarize({name: {"holds": own} for name, own in held.items()})
-    return {**harness.sizes(sample), "conditions": harness.scored(sample, given), "replies": shares}
-
-
 def enlarge(store: MemoryStore, copies: int) -> None:
     """Repeats the store's rows, which takes seconds where adding and embedding as much text would take an hour."""
     with store._database.writing() as connection:
@@ -137,7 +115,6 @@ def main() -> None:
     parser = harness.options(__doc__, "store", harness.XQUAD)
     parser.add_argument("--chinese", default="google/xquad:xquad.zh", help="for retrieval alone")
     parser.add_argument("--squad", default="rajpurkar/squad", help="for tuning, and for subjects that the store lacks")
-    parser.add_argument("--questions", type=int, default=60, help="that are answered")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     model, passages = AutoModel.from_pretrained(options.model), load_passages(options.data, "validation")
@@ -155,8 +132,6 @@ def main() -> None:
                 chinese = load_passages(options.chinese, "validation")
                 store = fill(MemoryStore(None, model, embedder="none"), chinese)  # as the default searches Chinese
                 result["chinese"] = search(store, {"literal": questions(chinese, {}, [])["literal"]})
-            elif part == "answers":
-                result = answers(fill(MemoryStore(english, model), passages), passages, options.questions)
             else:
                 result = scale(model, passages, asked, english)
             harness.save(options.json, harness.load(options.json) | {part: result})

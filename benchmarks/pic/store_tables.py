@@ -1,4 +1,4 @@
-"""The figures in the pages on the store and on chat."""
+"""The figures in the pages on the store, on answers and on chat."""
 
 from pic_compressor.model.hub.card_tables import interval
 
@@ -7,6 +7,8 @@ from .pages import table
 
 SETUPS = {"default": "Default", "unranked": "`rerank=False`", "multilingual": "Multilingual", "words": "Words alone"}
 HISTORIES = {"chat": "Chat", "memory": "Its memory, without recall", "truncated": "Truncated to as many positions"}
+READS = {"default": "default", "memory": "memory", "text": "text", "unwithheld": "`min_confidence=0`"}
+COLUMNS = ["Answerable + not", "Right", "Wrong", "Declined", "Quote holds it", "Unanswerable declined"]
 
 
 def store() -> dict[str, str]:
@@ -28,12 +30,6 @@ def store() -> dict[str, str]:
     lines = [f"Percentages, of {sizes} questions:\n", table([*header, "Absent: declined", "CPU time"], rows), ""]
     first, answered = (chinese[name]["mean"] for name in ("first", "answered"))
     lines.append(f"- In Chinese, {first:.0f}% come first and {answered:.0f}% are answered.")
-    if answers := result.get("answers"):
-        f1 = {name: interval(own["f1"], 0) for name, own in answers["conditions"].items()}
-        lines.append(
-            f"- On {answers['questions']} questions, `ask` has an F1 of {f1['ask']}, and the right paragraph's text "
-            f"{f1['full_text']}."
-        )
     if scale := result.get("scale"):
         small, large = (own["median"] for own in scale["cpu_ms"])
         lines.append(f"- Without memories, the store takes {scale['disk_over_text']:.0f} times its text.")
@@ -55,10 +51,35 @@ def chat() -> dict[str, str]:
         f"- After 4,000 tokens, without recall, {long['replies']} replies have {ratio} of truncation's perplexity "
         "(with the 0.4.0 checkpoint)."
     )
-    if answers := harness.recorded("store").get("answers"):
-        held = {name: interval(own["holds"], 0) for name, own in answers["replies"].items()}
-        lines.append(
-            f"- Over a store, {held['chat']}% of first replies hold the answer, against {held['ask']}% of `ask`'s "
-            f"({answers['questions']} XQuAD questions)."
-        )
     return {"chat": "\n".join(lines)}
+
+
+def answers() -> dict[str, str]:
+    decoders = harness.recorded("answers")["test"]
+    rows = [
+        [f"{decoder}, {result['precision']}", READS[read], *_shares(counts)]
+        for decoder, result in decoders.items()
+        for read, counts in result["reads"].items()
+    ]
+    default = decoders["SmolLM2-135M"]
+    groups = default["folders"] | {kind: default["kinds"][kind] for kind in ("fact", "yes-no", "how-to")}
+    bands = [
+        [f"{band['from']:.2f} to {band['from'] + 0.25:.2f}", str(band["answers"]), str(band["right"])]
+        for band in default["calibration"]
+    ]
+    return {
+        "answers": table(["Decoder", "Reading", *COLUMNS], rows),
+        "groups": table(["Questions", *COLUMNS], [[name, *_shares(counts)] for name, counts in groups.items()]),
+        "calibration": table(["Confidence", "Answers", "Right"], bands),
+    }
+
+
+def _shares(counts: dict[str, int]) -> list[str]:
+    """In percent, after the numbers of questions."""
+    answerable, absent = counts["answerable"], counts["unanswerable"]
+    shares = [f"{100 * counts[name] / answerable:.0f}" for name in ("right", "wrong", "declined", "quoted")]
+    return [
+        f"{answerable} + {absent}",
+        *shares,
+        f"{100 * counts['unanswerable_declined'] / absent:.0f}" if absent else "",
+    ]

@@ -40,7 +40,7 @@ class Outline:
         self.text, self.document = document.text, document
         self.fences = list(_fences(self.text))
         self.headings = [] if UNHEADED.fullmatch(PurePath(name).suffix) else list(_headings(self.text, self.fences))
-        self.tables = find_tables(self.text)
+        self.tables = sorted(find_tables(self.text), key=lambda table: table.start)
 
     def sections(self, start: int, end: int) -> list[Span]:
         """That stretch, cut where a page or a heading starts. No piece is blank, or headings alone."""
@@ -59,9 +59,9 @@ class Outline:
         heading = self.headings[above - 1].title if above else NOWHERE
         if page and self.document.unit == "slide" and heading[0] < self.document.pages[page - 1]:
             heading = NOWHERE  # an earlier slide's title
-        tables = (table for table in self.tables if table.header[1] <= start and table.start <= first < table.end)
-        header = next((table.header for table in tables), NOWHERE)
-        return page, heading, header if header[1] - header[0] <= MAX_HEADER else NOWHERE
+        begun = bisect_right(self.tables, first, key=lambda table: table.start)
+        header = self.tables[begun - 1].header if begun and first < self.tables[begun - 1].end else NOWHERE
+        return page, heading, header if header[1] <= start and header[1] - header[0] <= MAX_HEADER else NOWHERE
 
     def _body_start(self, start: int, end: int) -> int:
         """Past the blanks and headings that open the stretch."""

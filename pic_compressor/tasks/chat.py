@@ -124,19 +124,18 @@ class Chat:
             return self._grounding.find(message, self.messages, limit), []
         told = self._recall.find(self.messages, message, told_only=True)
         statement = self.messages[told[-1]]["content"] if told else ""
-        is_stated = wants_a_fact(message) and self._recall.covers(statement, message)
+        is_stated = bool(told) and wants_a_fact(message) and self._recall.covers(statement, message)
         # "My" is the user's, whatever a document says of others; and the user may bring a document up to date.
         is_overruled = bool(told) and (wants_own_fact(message) or (is_stated and bool(CHANGE.search(statement))))
         found = Consultation() if is_overruled else self._grounding.find(message, self.messages, limit)
-        if found.answer and not (told and found.answer.declined):
+        if found.answer and not (is_stated and found.answer.declined):
             return found, []
-        if told and (is_overruled or is_stated) and len(statement) <= min(MAX_QUESTION, self.budget):
-            at, answer = self._recall.latest(self.messages, message, told[-1], min(limit, FACT_TOKENS))
-            return Consultation(None if self.system else answer), [at]  # a span follows no system prompt
-        if found.answer and not wants_own_fact(message) and not is_stated:
-            return found, []
-        recalled = told if self.document is not None else self._recall.find(self.messages, message, told_only=False)
-        return replace(found, answer=None), recalled
+        if not (is_overruled or is_stated):
+            return found, self._recall.find(self.messages, message, told_only=self.document is not None)
+        if len(statement) > min(MAX_QUESTION, self.budget):  # it may not fit beside the question
+            return Consultation(), told
+        at, answer = self._recall.latest(self.messages, message, told[-1], min(limit, FACT_TOKENS))
+        return Consultation(None if self.system else answer), [at]  # a span follows no system prompt
 
     def _context(self, message: str, found: Consultation, recalled: list[int], limit: int) -> list[dict[str, Any]]:
         about = [item for part in found.context for item in (part, "\n\n")]

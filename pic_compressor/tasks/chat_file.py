@@ -37,7 +37,8 @@ class ChatFiles:
         self._versions: dict[Path, str] = {}  # of each file, as this chat last read or wrote it
 
     def write(self, path: Path, state: State) -> None:
-        state, tensors = dict(state), {}
+        state = dict(state)
+        tensors: dict[str, torch.Tensor] = {}
         if isinstance(document := state["document"], Document):
             state |= {"document": document.text, "places": {"pages": document.pages, "unit": document.unit}}
         for role in ROLES:

@@ -70,7 +70,8 @@ def test_an_answer_from_text_comes_with_its_quote_and_place(run, checkpoint, giv
     command = f"ask {name} zebra? {flags} --min_confidence 0 --model"
     status, out, err = run(command, checkpoint, stdin=text.encode())
     assert status == 0 and out.strip() and out.strip() in text
-    assert re.search(r'  > The zebra was blue.\nSource: (z.md|standard input), line 3, under "Zoo", confidence 0', err)
+    assert re.search(r'Source: (z.md|standard input), line 3, under "Zoo", confidence 0', err)
+    assert "  > The zebra was blue.\n" in err or out == "The zebra was blue.\n"
     answer = json.loads(run(command, checkpoint, "--json", stdin=text.encode())[1])
     assert (answer["text"], answer["quote"]["line"], answer["declined"]) == (out.strip(), 3, False)
 
@@ -181,7 +182,9 @@ def test_ask_searches_a_long_text_and_reads_all_of_it_for_an_instruction(run, ch
     book = tiny.text(1500) + "\n\nThe zebra was blue.\n\n" + tiny.text(1500, 1)
     Path("book.txt").write_text(book)
     status, out, err = run("ask book.txt zebras? --min_confidence 0 --model", checkpoint)
-    assert status == 0 and "The zebra was blue.\nSource: book.txt, line 3" in err and "Source" not in out
+    assert (
+        status == 0 and "The zebra was blue." in out + err and "Source: book.txt, line 3" in err and "Source" not in out
+    )
     assert run("ask book.txt quasars? --model", checkpoint)[:2] == (1, "")
     status, _, err = run("ask book.txt Who? --instruction Say. --max_new_tokens 4 --model", checkpoint)
     assert status == 0 and "compressed at ratio" in err

@@ -197,10 +197,15 @@ def test_an_unlikely_answer_is_withheld_and_the_closest_passage_shown(store):
     assert (withheld.quote, withheld.confidence) == (given.quote, given.confidence)
 
 
-def test_a_list_takes_a_sentence_from_every_paragraph_that_bears_on_it(kv):
-    facts = [f"In {year} the viaduct was inspected." for year in range(1901, 1906)]
+@pytest.mark.parametrize(
+    "question", ["List all years when the viaduct was inspected.", "When was the viaduct last inspected?"]
+)
+@pytest.mark.parametrize("count", [5, 30])
+def test_a_list_takes_a_sentence_from_every_paragraph_that_bears_on_it_or_is_cut(kv, question, count):
+    facts = [f"In {year} the viaduct was inspected." for year in range(1901, 1901 + count)]
     (store := MemoryStore(None, kv, min_score=0, min_confidence=0)).add("a", "\n\nIt rained.\n\n".join(facts))
-    assert store.ask("List all years when the viaduct was inspected.").text == "\n".join(facts)
+    answer = store.ask(question)
+    assert (answer.text == "\n".join(facts)) == (not answer.is_cut) == (count == 5)
 
 
 def test_a_table_answers_without_the_reader_or_declines(kv, monkeypatch):

@@ -40,7 +40,7 @@ class Answer:
         quote: None where no text is at hand, as for an image or a saved memory.
         confidence: the chance that the answer is right, or that a withheld one would have been. It is None for a
             free reply, which cannot be checked.
-        is_cut: whether it reached `max_new_tokens`, or was ended in a loop.
+        is_cut: whether it reached `max_new_tokens` or the longest list, or was ended in a loop.
     """
 
     text: str

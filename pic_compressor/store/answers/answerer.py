@@ -17,7 +17,7 @@ from ..shelf import Shelf
 from .answer import NO_MATCH, NOT_SURE, Answer
 from .blocks import find_blocks
 from .candidates import Candidate, from_passage, from_rows, read_passages, without_reader
-from .questions import Form, Question
+from .questions import ACROSS, Form, Question
 from .ranking import Passage, Ranking, in_document_order, is_english
 
 TABLE_DOCUMENTS = 8  # in which rows are looked up
@@ -114,7 +114,10 @@ class Answerer:
             closest = replace(from_passage(question, ranked[0], ""), sources=[match.source for match in rivals])
             return self._free_reply(request, request.context or self._lay_out(request, rivals, request.read), closest)
         if question.form not in (Form.SPAN, Form.SENTENCE):
-            return without_reader(ranking, ranked, close)
+            has_more = question.form is Form.LIST and len(matches) >= limit and _holds_any(matches[limit - 1], close)
+            return replace(without_reader(ranking, ranked, close), is_cut=has_more)
+        if _spans_passages(question, close) and not (request.context or request.hits):
+            return self._from_prose(replace(request, question=replace(question, wanted=Form.LIST)), reads_rows)
         if request.context or request.hits:
             context = request.context or self._lay_out(request, matches, request.read)
             return read_passages(self.model, ranking, context, ranked, matches, request.max_new_tokens)
@@ -124,7 +127,7 @@ class Answerer:
         self, request: Request, ranking: Ranking, ranked: list[Passage], close: list[Passage], matches: list[Match]
     ) -> Candidate:
         """A memory stands for a whole segment, so the reader may find a span in any block of that."""
-        held = [match for match in matches if any(passage.is_in(match) for passage in close)]
+        held = [match for match in matches if _holds_any(match, close)]
         read = request.read or ("text" if any(passage.block.row for passage in close) else default_read(self.model))
         if read != "text":
             within = [passage for passage in ranked if any(map(passage.is_in, held))]
@@ -146,3 +149,16 @@ class Answerer:
     def _free_reply(self, request: Request, context: Sequence[str | Memory], closest: Candidate) -> Candidate:
         reply = self.model.ask(request.question.text, context, request.max_new_tokens, request.instruction, focus=False)
         return replace(closest, text=str(reply), signs={}, is_cut=reply.is_cut)
+
+
+def _holds_any(match: Match, passages: list[Passage]) -> bool:
+    return any(passage.is_in(match) for passage in passages)
+
+
+def _spans_passages(question: Question, close: list[Passage]) -> bool:
+    """Whether it asks for the first, the last or a count of what several passages tell, and none of them says which.
+
+    A small reader cannot compare them, and would pick one at random, so they are all given.
+    """
+    across = ACROSS.search(question.text)
+    return bool(across and len(close) > 1 and not any(across[0].lower() in passage.text.lower() for passage in close))

@@ -122,8 +122,8 @@ def without_reader(ranking: Ranking, ranked: list[Passage], close: list[Passage]
     question = ranking.question
     if question.form is Form.LIST and len(close) > 1:
         sentences = ranking.sentences([passage.block for passage in close])
-        best = [next(each for each in sentences if each.block is passage.block) for passage in close]
-        listed = from_passage(question, close[0], "\n".join(sentence.text for sentence in in_document_order(best)))
+        chosen = [next(each for each in sentences if each.block is passage.block) for passage in close]
+        listed = from_passage(question, close[0], "\n".join(sentence.text for sentence in in_document_order(chosen)))
         return replace(listed, sources=list(dict.fromkeys(passage.block.match.source for passage in close)))
     best = from_passage(question, ranked[0], ranked[0].text)
     nearby = [passage for passage in ranked if passage in close or passage.block.match is ranked[0].block.match]

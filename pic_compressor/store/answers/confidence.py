@@ -36,7 +36,8 @@ KINDS = {  # what a question asks for, and what an answer of that kind has
         r"^\W*who\b": r"[^\W\d]",
     }.items()
 }
-NAME = re.compile(r"(?<=[\w,] )(?:[A-Z]{2,}|[A-Z][a-z]+)")  # a capital within a sentence
+# Within a sentence, a word with a capital, or an identifier such as HTTP/3 or max_retries.
+NAME = re.compile(r"(?<=[\w,] )(?:[A-Za-z]+(?:/\d|_\w+)|[A-Z]{2,}|[A-Z][a-z]+)")
 
 
 def reader_signs(model: PicCompressorModel, question: Question, span: AnswerText, agrees: bool | None = None) -> Signs:

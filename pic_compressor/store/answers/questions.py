@@ -17,6 +17,7 @@ ASKING_CLAUSE = re.compile(
 PLURAL = re.compile(
     r"\b(?:which|what|who) (?:are|were|(?:\w+ )?\w{2,}[^s\W]s (?:are|were|do|does|can))\b", re.IGNORECASE
 )
+ACROSS = re.compile(r"\b(first|last|earliest|latest|most recent|how many times|(which|what) (years|dates))\b", re.I)
 BARE_YES_OR_NO = re.compile(r"\W*(yes|no|true|false)\W*", re.IGNORECASE)
 
 
