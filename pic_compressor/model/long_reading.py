@@ -12,16 +12,16 @@ from .answer_text import AnswerText
 from .excerpts import Place, count_tokens, cut_context, memories_in
 from .focus import all_places, best_places, peaks, score_places
 from .inputs.layout import Content
-from .question_kinds import Kind, kind_of
+from .question_kinds import Kind, for_one_item, kind_of
 
 if TYPE_CHECKING:
     from .answering import Asker
 
-TOGETHER = 3  # the most excerpts that an answer adapter reads as one context
-WIDER = 12  # excerpts that are tried before a question is declined
-SURE = 0.1  # among that many tries, an answer counts only if declining is less likely than this
-FOCUS_WEIGHT = 0.5  # of an excerpt's score, beside the reader's log-odds of answering
-MARGIN = 3.0  # a finding is a rival if its evidence is within this of the best
+WIDER = 12  # at most, excerpts that are tried before a question is declined
+WIDER_MARGIN = 7.0  # their scores are within this of the best
+RIVAL_MARGIN = 4.0  # an excerpt whose score is within this of the best may hold an item of a list
+SURE = 0.25  # among many tries, an answer counts only if declining is less likely than this
+FOCUS_WEIGHT = 0.5  # of an excerpt's score, beside its answer's log-probability
 SERIES = 3  # this many rivals with different answers are facts of one kind, not one fact
 STEP_EXCERPTS = 32
 
@@ -33,8 +33,11 @@ class Finding:
 
     @property
     def evidence(self) -> float:
-        declining = min(max(self.answer.decline_probability, 1e-6), 1 - 1e-6)
-        return math.log((1 - declining) / declining) + FOCUS_WEIGHT * self.place.score
+        return self.answer.log_probability + FOCUS_WEIGHT * self.place.score
+
+    @property
+    def is_sure(self) -> bool:
+        return self.answer.decline_probability < SURE
 
 
 @dataclass(frozen=True)
@@ -75,19 +78,15 @@ class LongReading:
         return self.asker.read(jobs)
 
     def _search(self, question: str, scores: Tensor) -> AnswerText:
+        """An answer adapter picks the right excerpt better by reading each alone than by reading them as one."""
         kind, places = kind_of(question), best_places(scores)
         if kind is not Kind.FACT:
-            answer = self._gather(question, kind, self._try_each(question, all_places(scores)))
-        elif len(places) > TOGETHER:
-            answer = self._surest(self._try_each(question, places))
-        else:
-            answer = self._read(question, places)
-        if not answer and kind is Kind.FACT:
-            wider = self._try_each(question, peaks(scores, WIDER))
-            answer = self._surest([found for found in wider if found.answer.decline_probability < SURE]) or answer
-        if not answer and not self.asker.decline:
-            return self._read(question, places[:TOGETHER], decline=False)
-        return answer
+            findings = self._try_each(for_one_item(question), all_places(scores))
+            answer = self._gather(question, kind, findings, places[0].score)
+        elif not (answer := self._surest(self._try_each(question, places))):
+            wider = [p for p in peaks(scores, WIDER)[len(places) :] if p.score >= places[0].score - WIDER_MARGIN]
+            answer = self._surest([finding for finding in self._try_each(question, wider) if finding.is_sure])
+        return answer if answer or self.asker.decline else self._read(question, places[:1], decline=False)
 
     def _read(self, question: str, places: Sequence[Place], decline: bool = True) -> AnswerText:
         return self.asker.quietly(decline).read([([question], self._cut(places))])[0]
@@ -105,11 +104,14 @@ class LongReading:
             return AnswerText(decline_probability=1.0)
         return max(findings, key=lambda finding: finding.evidence).answer
 
-    def _gather(self, question: str, kind: Kind, findings: Sequence[Finding]) -> AnswerText:
+    def _gather(self, question: str, kind: Kind, findings: Sequence[Finding], best_score: float) -> AnswerText:
         """One answer from those of all the excerpts, which come in the text's order."""
-        least = max((finding.evidence for finding in findings), default=0) - MARGIN
-        rivals = [finding for finding in findings if finding.evidence >= least]
-        distinct = list({finding.answer.casefold(): finding.answer for finding in rivals}.values())
+        rivals = [found for found in findings if found.is_sure and found.place.score >= best_score - RIVAL_MARGIN]
+        answers = {finding.answer.casefold(): finding.answer for finding in rivals}
+        # An excerpt's edge may cut an answer that its neighbour has whole.
+        distinct = [
+            answer for key, answer in answers.items() if sum(f" {key} " in f" {other} " for other in answers) == 1
+        ]
         if kind is Kind.LIST and len(distinct) > 1:
             return AnswerText(
                 ", ".join(distinct),
@@ -120,7 +122,7 @@ class LongReading:
         if kind is Kind.COMPARISON and len(distinct) > 1:
             return self._read(question, [finding.place for finding in rivals][:WIDER])
         if len(distinct) < SERIES:
-            return self._surest(findings)
+            return self._surest([found for found in findings if found.place.score >= best_score - WIDER_MARGIN])
         if kind is Kind.COUNT:  # no excerpt states it, and the reader copies: it cannot count
             return AnswerText(decline_probability=1.0)
         if all(answer.isdecimal() for answer in distinct):

@@ -26,11 +26,28 @@ WORDINGS = {
     Kind.LAST: r"\b(?:last(?! name)|latest|final(?:ly)?|most recent(?:ly)?|newest)\b|最后|最近",
 }
 PATTERNS = {kind: re.compile(wording, re.IGNORECASE) for kind, wording in WORDINGS.items()}
+LIST_REQUEST = re.compile(
+    r"\W*(?:please |(?:can|could) you )?(?:list|enumerate|name|give|show|find|tell) "
+    r"(?:(?:me|a list|all|every|each|of|the) )*"
+    r"(?P<people>(?:people|persons?|those|everyone|everybody|ones|names) (?:who|that) |who )?(?P<rest>.*\w)\W*",
+    re.IGNORECASE,
+)
 LONGEST = 2000  # characters that are looked at
 
 
 def kind_of(question: str) -> Kind:
     return next((kind for kind, pattern in PATTERNS.items() if pattern.search(question[:LONGEST])), Kind.FACT)
+
+
+def for_one_item(question: str) -> str:
+    """A request for a list as a question that one excerpt can answer. Any other question stays as it is."""
+    if (
+        len(question) > LONGEST
+        or not (request := LIST_REQUEST.fullmatch(question))
+        or kind_of(question) is not Kind.LIST
+    ):
+        return question
+    return f"{'Who' if request['people'] else 'Which'} {request['rest']}?"
 
 
 def needs_everything(question: str) -> bool:

@@ -10,7 +10,7 @@ from pic_compressor.model import long_reading
 from pic_compressor.model.answer_text import AnswerText
 from pic_compressor.model.answering import Asker
 from pic_compressor.model.excerpts import Place, cut_context
-from pic_compressor.model.question_kinds import Kind, kind_of
+from pic_compressor.model.question_kinds import Kind, for_one_item, kind_of
 
 from . import tiny
 from .test_answer_adapter import adapt
@@ -118,3 +118,15 @@ def test_focus_keeps_everything_for_a_question_about_everything(model, memory):
 )
 def test_the_kind_of_a_question(question, kind):
     assert kind_of(question) is kind
+
+
+@pytest.mark.parametrize(
+    ("request_", "question"),
+    [
+        ("List all the people who inspected the bridge.", "Who inspected the bridge?"),
+        ("Can you list every ship that sank?", "Which ship that sank?"),
+        ("Name the first ship.", "Name the first ship."),
+    ],
+)
+def test_a_request_for_a_list_is_put_to_each_excerpt_as_a_question(request_, question):
+    assert for_one_item(request_) == question
