@@ -81,9 +81,9 @@ def tables() -> dict[str, str]:
             cells = [f"{scores[read]['f1']['mean']:.0f}" if read in scores else "" for read in READS]
             shares = [interval(scores[read]["share_of_full_text"], 0) for read in ("4", "16")]
             rows.append([f"{heading} ({own['questions']})", title, *cells, *shares])
-            rounded |= {title} if own["weights"] == "8 bits" else set()
+            rounded |= {title.split(",")[0]} if own["weights"] == "8 bits" else set()
     header = ["Questions", "Decoder", *READS.values(), "4x, % of text", "16x, % of text"]
-    note = prose(f"Read with 8-bit weights, text and memory alike: {'; '.join(sorted(rounded))}.") if rounded else ""
+    note = prose(f"Read with 8-bit weights, text and memory alike: {', '.join(sorted(rounded))}.") if rounded else ""
     return {"decoders": f"{table(header, rows, left=2)}\n\n{note}".strip()}
 
 

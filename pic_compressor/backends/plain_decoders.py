@@ -1,12 +1,8 @@
 """Recognises the decoders whose layers are Llama's, give or take a bias or a norm. Backends run no others."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import nn
 
 from ..model.decoder.backend import UnsuitedBackend
-from ..model.decoder.loading import refuse_memory
 from ..model.decoder.mirror import projections
 from ..model.decoder.modules import Decoder
 
@@ -24,16 +20,11 @@ def check_plain(decoder: Decoder) -> None:
     for module in model.modules():
         if not type(module).__module__.startswith(LIBRARIES) or _is_patched(module):
             raise UnsuitedBackend(f"they would pass over the decoder's own code for {type(module).__name__}")
-        if not all(map(_is_inert, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()])):
-            raise UnsuitedBackend("they would pass over the decoder's hooks")
+    if decoder.has_hooks:
+        raise UnsuitedBackend("they would pass over the decoder's hooks")
 
 
 def _is_patched(module: nn.Module) -> bool:
     """Accelerate's `forward` only moves the inputs to the module's device."""
     forward = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
-
-
-def _is_inert(hook: Callable[..., Any]) -> bool:
-    """Transformers leaves hooks behind once it has been asked for hidden states."""
-    return hook is refuse_memory or getattr(hook, "__module__", "").startswith("transformers.")

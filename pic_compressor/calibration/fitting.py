@@ -85,7 +85,8 @@ def calibrate(model: PicCompressorModel, data: Any = None) -> None:
     samples = None if data is None or (images and not texts) else _cut_samples(model, texts)
     if model.layout.vision and not images:
         images = [drawing.image for drawing in draw(DRAWINGS)]
-    pictures = list(map(model.layout.tokenize, images[:: len(images) // (MAX_PICTURES + 1) + 1]))
+    tokenized = map(model.layout.tokenize, images[:: len(images) // (MAX_PICTURES + 1) + 1])
+    pictures = [picture for picture in tokenized if isinstance(picture, Picture)]
     file = _cache_file(model, samples, pictures)
     try:
         fitted, facts = read_tensors(file, "calibration", CALIBRATION_VERSION)

@@ -124,7 +124,7 @@ class PicCompressorModel(PicCausalLM):
         sizes = [source.num_tokens if isinstance(source, Memory) else len(source.ids) for source in sources]
         counts = [count_slots(size, self.config.ratio if ratio is None else ratio, slots) for size in sizes]
         written = self.compressor.compress(sources, counts, self.config.check_method(method) == "exact")
-        writer = {"compressor_name": self.compressor_name, "compressor_digest": self.compressor_digest}
+        writer: dict[str, Any] = {"compressor_name": self.compressor_name, "compressor_digest": self.compressor_digest}
         memories = [
             new if isinstance(old, Memory) else replace(new, **writer)
             for old, new in zip(sources, written, strict=True)

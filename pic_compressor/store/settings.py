@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..model.decoder.fingerprint import same_decoder
 from ..model.inputs.segments import check_ratio
+from ..model.memory.memory import same_decoder
 from ..model.modeling_pic import PicCompressorModel
 from .database import Database, TemporaryDatabase, read_settings
 from .encoders import EMBEDDERS

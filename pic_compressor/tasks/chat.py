@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from ..files import Document
-from ..model.decoder.fingerprint import same_decoder
 from ..model.inputs.pixels import is_image
 from ..model.inputs.segments import Tokens, check_ratio, count_slots
-from ..model.memory.memory import Memory
+from ..model.memory.memory import Memory, same_decoder
 from ..model.modeling_pic import PicCompressorModel
 from ..store import Answer, MemoryStore, Source
 from ..store.settings import maker_of

@@ -13,10 +13,10 @@ from transformers import TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
-from ..model.decoder.fingerprint import same_decoder
 from ..model.hub.card import RECORD_NAME
 from ..model.hub.checkpoint_folder import is_record, read_json
 from ..model.hub.saving import DRAFT_PREFIX
+from ..model.memory.memory import same_decoder
 
 SETTINGS_NAME = "run_settings.json"
 UNCHECKED = "resumed_on_unchecked_data"

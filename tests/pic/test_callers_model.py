@@ -44,6 +44,13 @@ def test_hooks_fire_with_their_own_module_even_where_the_kernels_would_run():
     steered = model(IDS).logits
     assert seen == [layer] and not model.reader.backend
     assert_close(steered, model.decoder(IDS).logits, **CLOSE)
+    memory, shift = model.compress("a mill"), [0.0]
+    hooks.append(model.decoder.model.layers[0].register_forward_hook(lambda _, __, output: output + shift[0]))
+    model(IDS, memory=memory)
+    shift[0] = 0.5
+    after_sink = model.reader.logits(model.reader.read(model.reader.prefill([[model.layout.sink]]), IDS.tolist()))
+    whole = torch.tensor([model.layout.sink + IDS[0].tolist()])
+    assert_close(after_sink, model.decoder(whole).logits[0, -IDS.shape[1] :], **CLOSE)
     for hook in hooks:
         hook.remove()
     assert torch.equal(model(IDS).logits, before) and model.reader.backend

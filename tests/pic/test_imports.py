@@ -21,7 +21,6 @@ LEVELS = [
 # A checkpoint is made of all the other rooms. Only the writing of a file, in `hub.saving`, lies below them.
 ROOMS = [{"hub"}, {"writers"}, {"decoder"}, {"attention"}, {"inputs"}, {"memory"}]
 SAVING = "pic_compressor.model.hub.saving"
-KNOWN_UPWARD = {("memory", "decoder")}
 GRAPH = import_graph("pic_compressor")
 
 
@@ -45,7 +44,7 @@ def test_imports_point_only_down_and_make_no_circle():
 
 
 def test_the_models_rooms_import_only_down():
-    assert upward_imports("pic_compressor.model", ROOMS) <= KNOWN_UPWARD
+    assert upward_imports("pic_compressor.model", ROOMS) == set()
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,8 @@ class CompiledDecoder:
 
     def _extend(self, forward: Pass, like: Tensor, depth: int) -> list[int]:
         """Make room for the new tokens in the cache. Returns `Job.buffers`."""
-        w, (rows, longest), buffers = self.weights.record, forward.packing.shape, []
+        w, (rows, longest) = self.weights.record, forward.packing.shape
+        buffers: list[int] = []
         for layer in forward.cache.layers[:depth]:
             if layer.get_seq_length() != forward.cache.positions.shape[1] - longest:
                 raise ValueError("This cache's layers have not all read the same tokens, as a call was interrupted.")

@@ -94,7 +94,8 @@ class PackedFactors:
 
     @torch.no_grad()
     def __init__(self, adapter: Factors) -> None:
-        self.rank, self.matrices = len(next(iter(adapter.values()))[0]), []
+        self.rank = len(next(iter(adapter.values()))[0])
+        self.matrices: list[Tensor] = []
         for factors in _by_layer(adapter):
             for product in ("qkv_proj", "o_proj", "gate_up_proj", "down_proj"):
                 terms = FUSED.get(product, (product,))

@@ -48,7 +48,3 @@ def fingerprint(model: PreTrainedModel, tokenizer_identity: str) -> str:
             sums.append(torch.stack([_row_sums(rows), _row_sums(rows.half())], dim=1))
     start = json.dumps(settings, sort_keys=True).encode()
     return "-".join(hashlib.sha256(start + column.tobytes()).hexdigest()[:24] for column in fetch(sums).numpy().T)
-
-
-def same_decoder(first: str, second: str) -> bool:
-    return not set(first.split("-")).isdisjoint(second.split("-"))

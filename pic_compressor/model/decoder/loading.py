@@ -23,7 +23,7 @@ from transformers.utils import cached_file, extract_commit_hash
 from ..configuration_pic import PicCompressorConfig
 from ..inputs.layout import Layout
 from ..inputs.vision import Vision, language_model, tower_of
-from .mirror import UnsupportedDecoder
+from .mirror import UnsupportedDecoder, refuse_memory
 from .reader import Reader
 
 VISION_ARCHITECTURES = ("idefics3",)  # the first SmolVLMs. Other multimodal models are loaded for their text
@@ -179,12 +179,6 @@ def unwrap(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
         with torch.no_grad():  # bitsandbytes and compressed-tensors may rewrite their weights at the model's first call
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device))
     return language_model(model) if model.config.model_type in VISION_ARCHITECTURES else model
-
-
-def refuse_memory(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A decoder passes over arguments that it does not know, and would answer as if there were no memory."""
-    if kwargs.get("memory") is not None:
-        raise ValueError("A plain decoder cannot read a memory. Call the PIC model, not its .decoder.")
 
 
 def public_name(name: str) -> str:

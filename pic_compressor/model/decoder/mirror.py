@@ -69,6 +69,18 @@ def _call_hook(hook: Callable[..., Any], module: nn.Module, twin: nn.Module, *ar
     return hook(module, *arguments)
 
 
+def refuse_memory(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A decoder passes over arguments that it does not know, and would answer as if there were no memory."""
+    if kwargs.get("memory") is not None:
+        raise ValueError("A plain decoder cannot read a memory. Call the PIC model, not its .decoder.")
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """Other than `refuse_memory`, and those that transformers leaves behind once it is asked for hidden states."""
+    hooks = (hook for x in model.modules() for hook in (*x._forward_pre_hooks.values(), *x._forward_hooks.values()))
+    return any(x is not refuse_memory and not getattr(x, "__module__", "").startswith("transformers.") for x in hooks)
+
+
 def find_layers(model: PreTrainedModel) -> tuple[str, str]:
     """The paths of the model that turns text's embeddings into last states, and of its list of layers."""
     depth = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)

@@ -20,7 +20,7 @@ from ..attention.architecture import Architecture, AttentionLayer, RecurrentLaye
 from ..attention.cache import Factors
 from ..attention.recurrent import Recurrence
 from .cached_attention import Attention
-from .mirror import find_layers, mirror, projections
+from .mirror import find_layers, has_hooks, mirror, projections
 from .passes import Adapter, Pass
 from .products import project
 from .quirks import quirks_of
@@ -65,7 +65,7 @@ class Decoder:
     """Mirrors of a model as it is now: one of its text's layers, and one of what turns their last states to logits."""
 
     def __init__(self, model: PreTrainedModel, architecture: Architecture, with_hooks: bool = True) -> None:
-        self.model, self.architecture = model, architecture
+        self.model, self.architecture, self.has_hooks = model, architecture, with_hooks and has_hooks(model)
         body_path, self.layers_path = find_layers(model)
         self.twin = twin = mirror(model, ATTENTION, with_hooks)
         self.body, self.layers = twin.get_submodule(body_path), twin.get_submodule(self.layers_path)

@@ -201,7 +201,8 @@ class Reader:
             parts, cache.rows[number] = cache.rows[number].advance(given)
             lines.append(Line.of(parts, keep))
         sink = self.layout.sink
-        if not cache.positions.shape[1] and all(line.starts_with(sink) for line in lines):
+        can_reuse_sink = not (cache.positions.shape[1] or self.decoder.has_hooks)  # a hook may act anew at each call
+        if can_reuse_sink and all(line.starts_with(sink) for line in lines):
             self._start_with_sink(cache)
             lines = [line[len(sink) :] for line in lines]
         width = max(map(len, lines))

@@ -23,8 +23,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, cached_file, logging
 
 from ..configuration_pic import CHECKPOINT_VERSION, PicCompressorConfig
-from ..decoder.fingerprint import same_decoder
 from ..decoder.loading import check_options, hub_options, public_name
+from ..memory.memory import same_decoder
 from ..pipeline_pic import TASK, PicQuestionAnsweringPipeline
 from ..writers.adapters import match_ranks
 from .card import CARD_NAME, RECORD_NAME, TEMPLATE_NAME, SavedModel, current_record, make_card

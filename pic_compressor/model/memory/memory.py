@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..decoder.fingerprint import same_decoder
 from ..portable import Portable
 from .quantization import Levels
 from .tensor_file import read_tensors, write_tensors
@@ -269,6 +268,11 @@ class Memory(Portable):
         return replace(
             memory, compressor_name=facts.get("compressor"), compressor_digest=facts.get("compressor_digest")
         )
+
+
+def same_decoder(first: str, second: str) -> bool:
+    """Whether two fingerprints agree in either of their digests."""
+    return not set(first.split("-")).isdisjoint(second.split("-"))
 
 
 def _routes_of(tensors: dict[str, Tensor]) -> Routes | None:

@@ -15,11 +15,10 @@ from torch.nn import functional as F
 from ..attention.architecture import AttentionLayer
 from ..attention.transfers import send, sort_into_runs
 from ..configuration_pic import PicCompressorConfig
-from ..decoder.fingerprint import same_decoder
 from ..decoder.passes import Observer
 from ..decoder.reader import Reader
 from ..inputs.segments import Segment
-from ..memory.memory import Memory, Routes
+from ..memory.memory import Memory, Routes, same_decoder
 from ..memory.shrinking import Corrector
 from .base import SHALLOW_LAYERS, Writer, count_layers
 from .batch import RMS_EPSILON, SegmentBatch, unit_rms
