@@ -71,9 +71,9 @@ def test_the_server_gives_the_decoders_reply_and_compresses_what_it_can(model):
     expected = model.decoder.generate(**inputs, max_new_tokens=3, pad_token_id=0)[0, inputs["input_ids"].shape[1] :]
     with served(model) as server:
         replies = server.chat("a mill", max_tokens=3, temperature=0, n=2).choices
-        assert [reply.message.content.strip() for reply in replies] == [
-            model.layout.text(expected.tolist()).strip()
-        ] * 2
+        # Where the template opens a thought, the reply's first tokens are reasoning.
+        texts = [getattr(reply.message, "reasoning_content", None) or reply.message.content for reply in replies]
+        assert [text.strip() for text in texts] == [model.layout.text(expected.tolist()).strip()] * 2
         assert server.chat(tiny.text(130), max_tokens=2).usage.completion_tokens
 
 
