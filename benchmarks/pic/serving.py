@@ -1,15 +1,11 @@
-"""`pic-compressor serve` beside `llama-server` and `transformers serve`: 8 clients ask about 3 of 20 documents.
+"""`pic-compressor serve` beside `llama-server`, with the same decoder, threads, cache bytes and requests."""
 
-Every server gets the same requests: the first few show it each document once, and the others draw at random.
-"""
-
-import random
-import shlex
+import argparse
+import math
 import statistics
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,108 +14,116 @@ import httpx
 from tqdm.auto import tqdm
 
 from pic_compressor import PicCompressorModel
-from pic_compressor.data import Passage, Question, load_passages
-from pic_compressor.model.inputs.layout import INSTRUCTION, QUESTION_LEAD
+from pic_compressor.data import Passage, load_passages
 
 from . import harness, speed
-from .serving_clients import chat_body, ours, started, stream
+from . import serving_workloads as workloads
+from .serving_clients import CHAT, ours, started
+from .serving_workloads import Turn, Workload
 
-CLIENTS, EACH, MAX_TOKENS = 8, 3, 24
-LLAMA_FLAGS = f"--parallel {CLIENTS} --ctx-size {CLIENTS * 3584} --flash-attn on --cache-reuse 256"
-
-Asked = tuple[list[str], Question]
-
-
-def make_documents(model: PicCompressorModel, passages: list[Passage], count: int, tokens: int) -> list[Passage]:
-    """Runs of paragraphs, cut to length. Only whole paragraphs keep their questions."""
-    documents, remaining = [], iter(passages)
-    for _ in range(count):
-        text = ""
-        questions: list[Question] = []
-        for passage in remaining:
-            text += passage.text + "\n\n"
-            if len(starts := model.layout.tokenize(text).starts) > tokens:
-                documents.append(Passage(text[: starts[tokens]] + "\n\n", questions))
-                break
-            questions += passage.questions
-    if len(documents) < count:
-        raise ValueError(f"The data gives {len(documents)} documents of {tokens:,} tokens, and {count} are needed.")
-    return documents
+CLIENTS = 8
+SERVERS = ("pic", "llama-server", "no_context")
+WORKLOADS = ("agents", "documents", "chats")
+TEXT_TO_CACHE = 4  # the agents' conversations, in llama.cpp's 16 bits, are so many times the cache
+CACHE_BYTES = 10**9  # for the other workloads
 
 
-def make_requests(documents: list[Passage], count: int) -> tuple[list[Asked], list[Asked]]:
-    rng = random.Random(0)
-    order = rng.sample(documents, len(documents)) * 2
-    opening = [order[at : at + EACH] for at in range(0, len(documents), EACH)]
-    groups = opening + [rng.sample(documents, EACH) for _ in range(count)]
-    asked = [([d.text for d in group], rng.choice([q for d in group for q in d.questions])) for group in groups]
-    return asked[: len(opening)], asked[len(opening) :]
+def converse(client: httpx.Client, workload: Workload, turns: list[Turn]) -> list[dict[str, Any]]:
+    messages, results = [], []
+    for turn in turns:
+        messages += turn.messages
+        body = {"messages": messages, "max_tokens": workload.max_tokens, "temperature": 0, **workload.options}
+        began = time.perf_counter()
+        response = client.post(CHAT, json=body).raise_for_status().json()
+        reply, usage = response["choices"][0]["message"]["content"], response["usage"]
+        counts = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")} | usage["prompt_tokens_details"]
+        results.append({"reply": reply, "seconds": time.perf_counter() - began, "tokens": counts})
+        messages.append({"role": "assistant", "content": turn.replayed or reply})
+    return results
 
 
-def ask(client: httpx.Client, name: str, asked: Asked) -> tuple[float, str]:
-    """The seconds to the first token, and the reply."""
-    body = chat_body([*asked[0], f"{INSTRUCTION}{QUESTION_LEAD} {asked[1].text}".strip()], MAX_TOKENS, model=name)
-    began, pieces = time.perf_counter(), stream(client, body)
-    first = next(pieces, "")
-    return time.perf_counter() - began, first + "".join(pieces)
-
-
-def measure(client: httpx.Client, name: str, requests: list[Asked]) -> dict[str, Any]:
+def measure(client: httpx.Client, workload: Workload, conversations: list[list[Turn]]) -> dict[str, Any]:
     began = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as clients:
-        waits, replies = zip(*tqdm(clients.map(partial(ask, client, name), requests), total=len(requests)), strict=True)
-    seconds = time.perf_counter() - began
-    return {"seconds": seconds, "first_token": statistics.median(waits), "waits": waits, "replies": replies}
+        done = tqdm(clients.map(partial(converse, client, workload), conversations), total=len(conversations))
+        results = [result for conversation in done for result in conversation]
+    seconds, turns = time.perf_counter() - began, [turn for conversation in conversations for turn in conversation]
+    asked = [(turn.question, result["reply"]) for turn, result in zip(turns, results, strict=True) if turn.question]
+    passages, replies = [Passage("", [question]) for question, _ in asked], [[reply] for _, reply in asked]
+    return {
+        "seconds": seconds,
+        "turns": len(turns),
+        "median_seconds": statistics.median(result["seconds"] for result in results),
+        "tokens": {name: sum(result["tokens"][name] for result in results) for name in results[0]["tokens"]},
+        "questions": len(asked),
+        "f1": harness.scored(passages, {"replies": replies})["replies"]["f1"],
+        "holds_answer": statistics.mean(question.answers[0].lower() in reply.lower() for question, reply in asked),
+    }
 
 
-def f1(requests: list[Asked], replies: list[str]) -> dict[str, float]:
-    passages = [Passage("", [question]) for _, question in requests]
-    return harness.scored(passages, {"own": [[reply] for reply in replies]})["own"]["f1"]
+def without_context(workload: Workload) -> Workload:
+    questions = [turn.question for turns in workload.conversations for turn in turns if turn.question]
+    return replace(workload, opening=[], conversations=[[Turn([workloads.user(q.text)], q)] for q in questions])
+
+
+def count_tokens(model: PicCompressorModel, turns: list[Turn]) -> int:
+    replies = [{"role": "assistant", "content": turn.replayed or ""} for turn in turns]
+    messages = [message for turn, reply in zip(turns, replies, strict=True) for message in (*turn.messages, reply)]
+    return sum(map(len, model.layout.chat(messages)))
+
+
+def race(options: argparse.Namespace, model: PicCompressorModel, name: str, workload: Workload) -> None:
+    config, hardware = model.reader.config, speed.hardware(model)
+    sizes = [count_tokens(model, turns) for turns in workload.conversations]
+    token_bytes = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    cache_bytes = sum(sizes) * token_bytes // TEXT_TO_CACHE if name == "agents" else CACHE_BYTES
+    # llama-server's slots cache prompts too. It gets as many as the cache's bytes would fill, and the cache besides.
+    slot = 256 * math.ceil((max(sizes) + workload.max_tokens * len(workload.conversations[0])) / 256)
+    slots = min(CLIENTS, math.ceil(cache_bytes / (slot * token_bytes)))
+    flags = (
+        f"--parallel {slots} --ctx-size {slots * slot} --cache-ram {math.ceil(cache_bytes / 2**20)} --cache-reuse 64"
+    )
+    setting = {"conversations": len(sizes), "tokens": round(statistics.mean(sizes)), "cache_bytes": cache_bytes}
+    setting |= {"hardware": hardware, "max_tokens": workload.max_tokens, "llama_flags": flags}
+    setting |= {"llama_build": options.llama_build, "weights": Path(options.gguf).stem}
+    for server in options.servers:
+        command = ours(options.model, "--cache_size", f"{cache_bytes / 1e6}MB")
+        if server == "llama-server":
+            command = [
+                options.llama_server,
+                "--model",
+                options.gguf,
+                "--threads",
+                str(hardware["threads"]),
+                *flags.split(),
+            ]
+        asked = without_context(workload) if server == "no_context" else workload
+        with started(command) as client:
+            converse(client, asked, [Turn([workloads.user("Ready?")], None)])
+            result = {"opening": measure(client, asked, asked.opening)} if asked.opening else {}
+            harness.keep(options.json, name, server, result | measure(client, asked, asked.conversations))
+        if server != "no_context":
+            harness.keep(options.json, name, "setting", setting)
 
 
 def main() -> None:
     parser = harness.options(__doc__, "serving", harness.XQUAD)
-    parser.add_argument("--servers", nargs="+", default=["pic", "llama-server", "transformers"])
-    parser.add_argument("--gguf", help="the decoder, converted for llama.cpp")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--gguf", required=True, help="the decoder, converted for llama.cpp")
     parser.add_argument("--llama_server", default="llama-server")
-    parser.add_argument("--llama_flags", default=LLAMA_FLAGS)
     parser.add_argument("--llama_build", default="", help="where the program came from, for the record")
-    parser.add_argument("--transformers_flags", default="--dtype bfloat16")
-    parser.add_argument("--only", type=int, help="send just the first N random requests, to a server with no cache")
-    for name, default in (("requests", 24), ("documents", 20), ("tokens", 1000)):
+    for name, default in (("turns", 20), ("documents", 20), ("tokens", 200), ("requests", 100)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    if "llama-server" in options.servers and not options.gguf:
-        parser.error("llama-server needs --gguf")
-
-    model = PicCompressorModel.from_pretrained(options.model)
-    documents = make_documents(model, load_passages(options.data, "validation"), options.documents, options.tokens)
-    opening, requests = make_requests(documents, options.requests)
-    if options.only:
-        opening, requests = [], requests[: options.only]
-    hardware, name = speed.hardware(model), model.decoder_name
-    sizes = {"clients": CLIENTS, "documents": len(documents), "tokens": options.tokens, "each": EACH}
-    harness.keep(options.json, "setting", "requests", sizes | {"hardware": hardware, "max_tokens": MAX_TOKENS})
-    flags = {"pic": "", "llama-server": options.llama_flags, "transformers": options.transformers_flags}
-    commands = {
-        "pic": ours(options.model),
-        "llama-server": [options.llama_server, "--model", options.gguf, "--threads", str(hardware["threads"])],
-        "transformers": [str(Path(sys.executable).with_name("transformers")), "serve", name, "--device", "cpu"],
+    model, passages = PicCompressorModel.from_pretrained(options.model), load_passages(options.data, "validation")
+    makers = {
+        "agents": lambda: workloads.agents(model, passages, CLIENTS, options.turns),
+        "documents": lambda: workloads.documents(model, passages, options.documents, options.tokens, options.requests),
+        "chats": lambda: workloads.chats(passages, options.requests // 4, turns=4),
     }
-    for server in options.servers:
-        with started(commands[server] + shlex.split(flags[server])) as client:
-            ask(client, name, ([], Question("Ready?", [])))
-            result: dict[str, Any] = {"flags": flags[server]}
-            phases = {phase: own for phase, own in (("opening", opening), ("steady", requests)) if own}
-            result |= {phase: measure(client, name, own) for phase, own in phases.items()}
-            if server == "pic":
-                blind = measure(client, name, [([], question) for _, question in opening + requests])
-                harness.keep(options.json, "controls", "no_documents", f1(opening + requests, blind["replies"]))
-        if server == "llama-server":
-            version = subprocess.run([options.llama_server, "--version"], capture_output=True, text=True).stderr
-            result |= {"build": options.llama_build or version.strip(), "weights": Path(options.gguf).stem}
-        result["f1"] = f1(opening + requests, [reply for phase in phases for reply in result[phase]["replies"]])
-        harness.keep(options.json, "servers", server, result)
+    for name in options.workloads:
+        race(options, model, name, makers[name]())
 
 
 if __name__ == "__main__":

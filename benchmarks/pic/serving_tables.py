@@ -6,43 +6,53 @@ from pic_compressor.model.hub.card_tables import interval
 
 from . import harness, pages
 
-NAMES = {"pic": "`pic-compressor serve`", "llama-server": "`llama-server`", "transformers": "`transformers serve`"}
+TITLES = {"agents": "Agents", "documents": "Documents", "chats": "Short chats"}
+ABOUT = {
+    "agents": "Their text, in 16 bits, is 4 times the cache. A turn brings a sentence as a tool's result, and most ask "
+    "about an earlier or the present one.",
+    "documents": "Each holds 3 documents in random order, and gives `ratio: 4`. Every document was shown once before.",
+    "chats": "Each asks about one paragraph.",
+}
+NAMES = {"pic": "PIC", "llama-server": "llama.cpp", "no_context": "questions alone"}
 
 
-def comparison(result: dict[str, Any]) -> str:
-    servers, setting = result["servers"], result["setting"]["requests"]
-    opening, steady = (len(servers["pic"][phase]["waits"]) for phase in ("opening", "steady"))
-    rows = []
-    for name, own in servers.items():
-        phases = [own[phase] for phase in ("opening", "steady") if phase in own]
-        count, rate = sum(len(p["waits"]) for p in phases), len(own["steady"]["waits"]) / own["steady"]["seconds"]
-        overall, wait = count / sum(phase["seconds"] for phase in phases), own["steady"]["first_token"]
-        rows.append([NAMES[name], f"{rate:.3f}", f"{wait:.1f}", f"{overall:.3f}", interval(own["f1"]), str(count)])
-    header = ["Server", "Requests a second", "Median first token, s", "The rate from cold", "F1", "Requests"]
-    hardware, llama = setting["hardware"], servers["llama-server"]
-    return (
-        f"{setting['clients']} clients ask about {setting['each']} of {setting['documents']} XQuAD documents of "
-        f"{setting['tokens']:,} tokens, in random order, for up to {setting['max_tokens']} tokens. {opening} requests "
-        f'show every document once, and then {steady} are timed; "from cold" and F1 count all. '
-        "transformers keeps nothing between requests, and got only the first timed ones.\n\n"
-        f"{pages.table(header, rows)}\n\n"
-        f"Brackets are 95% intervals. Without documents, F1 is {interval(result['controls']['no_documents'])}; it is "
-        f"low throughout, as chat replies are sentences. {hardware['device']}, {hardware['threads']} threads, ours in "
-        f"{hardware['dtype']}. llama.cpp is {llama['build']}, with {llama['weights']} weights and `{llama['flags']}`; "
-        f"transformers has `{servers['transformers']['flags']}`."
-    )
+def rate(run: dict[str, Any]) -> float:
+    return run["turns"] / run["seconds"]
 
 
-def soak(result: dict[str, Any]) -> str:
-    kinds, memory = result["kinds"], result["resident_mb"]
-    return (
-        f"On a random decoder of {result['decoder_parameters']:,} weights, {sum(kinds.values()):,} mixed requests "
-        f"({kinds['malformed']} with a field garbled, {kinds['dropped'] + kinds['half sent']} dropped) gave "
-        f"{result['server_errors']} server errors and {result['wrong']} wrong replies. Memory was {memory[0]:,.0f} MB "
-        f"after a tenth of them, and {memory[-1]:,.0f} MB at the end."
+def row(title: str, server: str, runs: dict[str, Any]) -> list[str]:
+    run = runs[server]
+    speed = [""] * 4
+    if server != "no_context":
+        tokens = run["tokens"]
+        shares = (tokens.get(kind, 0) / tokens["prompt_tokens"] for kind in ("cached_tokens", "compressed_tokens"))
+        times = f"**{rate(run) / rate(runs['llama-server']):.2f}**" if server == "pic" else ""
+        speed = [f"{rate(run):.2f}", times, *(f"{share:.0%}" for share in shares)]
+    return [title, NAMES[server], *speed, interval(run["f1"]), f"{run['holds_answer']:.0%}", str(run["questions"])]
+
+
+def note(name: str, runs: dict[str, Any]) -> str:
+    setting = runs["setting"]
+    count, threads = setting["conversations"], setting["hardware"]["threads"]
+    return pages.prose(
+        f"- **{TITLES[name]}:** {count} conversations of {runs['pic']['turns'] // count} turns and "
+        f"{setting['tokens']:,} tokens. {ABOUT[name]} Replies have up to {setting['max_tokens']} tokens, on {threads} "
+        f"thread{'s' * (threads > 1)}, with a cache of {setting['cache_bytes'] / 1e6:,.0f} MB. llama.cpp has "
+        f"`{setting['llama_flags']}`."
     )
 
 
 def tables() -> dict[str, str]:
     result = harness.recorded("serving")
-    return {"comparison": comparison(result), "soak": soak(result["soak"]["mixed"])}
+    names = [name for name in TITLES if name in result]
+    rows = [row(TITLES[name], server, result[name]) for name in names for server in NAMES if server in result[name]]
+    header = ["Workload", "Server", "Turns/s", "Times", "Cached", "Compressed", "F1", "Holds the answer", "Questions"]
+    setting = result[names[0]]["setting"]
+    hardware = setting["hardware"]
+    method = (
+        f"8 clients, greedy replies and XQuAD's questions, with 95% intervals; one run of each. {hardware['device']} "
+        f"({hardware['instructions']}), ours in {hardware['dtype']} with the CPU kernels. llama.cpp is "
+        f"{setting['llama_build']}, and reads {setting['weights']}; its slots come on top of the cache's bytes."
+    )
+    notes = "\n".join(note(name, result[name]) for name in names)
+    return {"comparison": "\n\n".join([pages.table(header, rows, left=2), notes, pages.prose(method)])}

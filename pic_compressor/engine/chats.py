@@ -78,9 +78,9 @@ class Chats:
                 note = "Call one of these functions, in JSON:\n" + "\n".join(map(_as_json, functions))
         elif request.schema is not None:
             grammar = self.grammars.compile(request.schema, functions, self._call_opening if tools else None)
-            note = "Reply in JSON" + (
-                f" of this schema: {_as_json(request.schema)}" if len(request.schema) > 1 else "."
-            )
+            # The grammar gives the keys, and a small model would copy a schema's words. Only descriptions add to it.
+            spelt = _as_json(request.schema)
+            note = f"Reply in JSON of this schema: {spelt}" if '"description": "' in spelt else "Reply in JSON."
         is_thinking = bool(self.layout.thought_end) and not (grammar or request.reply_start)
         reply_start = [] if is_thinking else list(self.layout.thought_end)
         if is_forced and self._shows_tools and self._call_opening is not None:

@@ -67,7 +67,7 @@ class Job:
             else:
                 given += part.slots
         cache, is_faithful = model.reader.open([insertions]), True
-        for part, following in pairwise([*parts, None]):
+        for part, following in zip(parts, [*parts[1:], None], strict=True):
             if part.span is None:
                 state = yield from self._read(model, cache, part, is_faithful)
                 if part.span and following and following.span:  # the row has taken on that memory's state already
@@ -118,7 +118,7 @@ class Job:
                 states = model.reader.read(cache, [tokens], keep=1)
             self.unread -= len(tokens)
         memory = remember(model.reader, self._fingerprint, cache, 0, range(self.positions, self.positions + len(ids)))
-        part.span = Span(ids, memory, is_text=True, is_faithful=is_faithful, codes=recorder and recorder.codes)
+        part.span = Span(ids, memory, is_text=True, is_faithful=is_faithful, codes=recorder.codes if recorder else None)
         return states[-1:]
 
     def _pause_before(self, tokens: int) -> Iterator[None]:

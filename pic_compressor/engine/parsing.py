@@ -129,7 +129,7 @@ class Parser:
 
     def _calls(self, value: Any) -> Iterator[ToolCall]:
         for call in value if isinstance(value, list) else [value]:
-            function = {**call}.get("function", call)
+            function: Any = {**call}.get("function", call)
             if "rest" in function:
                 function = json.loads(f'{{"name": {function["name"]}, "arguments": {function["rest"]}')
             arguments = function.get("arguments", function.get("parameters")) or {}

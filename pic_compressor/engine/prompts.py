@@ -82,7 +82,7 @@ class Prompter:
         try:
             parts: list[Any] = self.layout.chat(marked, add_generation_prompt=True, **template_options)
             opening: Any = self.layout.chat([*marked[:first_turn], first_word], **template_options)[0]
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:  # a template may compute with any part of a tool's schema
             raise ValueError(f"The chat template refuses these messages: {error}") from error
         parts[-1] = [*parts[-1], *reply_start]
         reply_opening = len(self.layout.turn_end) + len(reply_start)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -54,9 +55,9 @@ class CodeRecorder:
     """Gives `observe` to `Reader.read`, and then has the `codes` of all the tokens that were read."""
 
     def __init__(self, model: PicCompressorModel) -> None:
-        self._selector, self._layers = model.compressor.selector, model.reader.architecture.compressed
+        self._selector = cast(SelectedWriter, model.compressor).selector
         self._codes: list[Tensor] = []
-        self.observe = self._selector.token_encoder(self._layers, self._codes)
+        self.observe = self._selector.token_encoder(model.reader.architecture.compressed, self._codes)
 
     @property
     def codes(self) -> Tensor:
@@ -69,7 +70,7 @@ def shrunk(model: PicCompressorModel, span: Span, tokens: Tokens, slots: int) ->
     """`span` in fewer slots. Text gets its cells' scores first, by which any memory shrinks."""
     memory = span.memory
     if span.is_text:
-        writer, routes = model.compressor, memory.full_routes()
+        writer, routes = cast(SelectedWriter, model.compressor), memory.full_routes()
         layers, heads, count = routes.owners.shape
         batch = SegmentBatch(writer.segments(tokens, slots), model.device)
         # A reply has no codes, as watching every step would slow it. Its tokens compete by their salience.

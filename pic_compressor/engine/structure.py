@@ -13,7 +13,7 @@ TAIL_TOKENS = 128  # the most that counts as the instruction at a message's end
 RUN_CHARACTERS = 256  # shorter paragraphs join the next
 FENCE = re.compile(r"^[ \t]*(`{3,}+|~{3,}+).*?(?:\n[ \t]*\1|\Z)", re.DOTALL | re.MULTILINE)
 CODE_OR_TABLE = re.compile(r"^(?: {2,}+|\t++)\S|\t|[{};]\r?$|\|[^|\n]*+\||^[^\s,]++,[^\s,]++,", re.MULTILINE)
-JSON_START = re.compile(r'\[\s*+[{\["\d]\S*+\s*+[,:"]|\[\s*+\{|\{\s*+"')
+JSON_START = re.compile(r'[\[{]\s*+"|\[\s*+(?:[\[{]|-?[\d.]++,)')
 SENTENCE_LINE = re.compile(r"[^\W\da-z][^{}\[\]|=;\t(\n]*[.?!:。？：]\s*")
 BREAKS = (PARAGRAPH_END, re.compile(r"\n"), SENTENCE_END, re.compile(r"(?= )"))
 

@@ -102,7 +102,7 @@ class PicLM(HFLM):
             return super().generate_until(requests, disable_tqdm)
         encoded = [self.tok_encode(context) for context, _ in asked]  # threads cannot share the tokenizer
         with ThreadPoolExecutor(1 if self.ask else self.assistant.engine.max_batch) as threads:
-            replies = threads.map(lambda pair, ids: self._generate(*pair, ids), asked, encoded)
+            replies = threads.map(self._generate, asked, encoded)
             return list(tqdm(replies, "Generating", len(requests), disable=disable_tqdm))
 
     def _check_length(self, tokens: int) -> None:
@@ -127,8 +127,8 @@ class PicLM(HFLM):
         logprobs = reader.logits(states).float().log_softmax(-1)
         return float(logprobs[range(len(ids)), ids].sum()), logprobs.argmax(-1).tolist() == ids
 
-    def _generate(self, context: str, given: Any, ids: list[int]) -> str:
-        options = dict(given)
+    def _generate(self, asked: tuple[str, Any], ids: list[int]) -> str:
+        context, options = asked[0], dict(asked[1])
         limit, stops = options.pop("max_gen_toks"), list(filter(None, options.pop("until", ())))
         options["temperature"] = options.get("temperature", 1.0) if options.pop("do_sample", False) else 0.0
         thought_end = self.think_end_token
@@ -162,7 +162,8 @@ def _load(name: str, options: dict[str, Any]) -> PicCompressorModel:
     known = inspect.signature(HFLM.__init__).parameters.keys() - {"revision", "subfolder", "dtype"}
     loading = {key: options.pop(key) for key in options.keys() - known}
     device = "auto" if options.pop("parallelize", False) else options.get("device", "cuda")
-    return PicCompressorModel.from_pretrained(name, **{"device_map": device} | loading)
+    loading.setdefault("device_map", device)
+    return PicCompressorModel.from_pretrained(name, **loading)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ class Turn(Shape):
         ]
         thoughts = "".join(block.thinking for block in blocks if isinstance(block, Thinking)) or None
         if (parts := _parts(blocks)) or not messages:
-            fields = {"content": parts, "tool_calls": calls, "reasoning_content": thoughts}
+            fields: Json = {"content": parts, "tool_calls": calls, "reasoning_content": thoughts}
             messages.append(Message.model_construct(role=self.role, **fields))
         return messages
 
@@ -125,6 +125,7 @@ class MessagesBody(schemas.Options):
         messages = [Message(role="system", content=list(self.system))] if self.system else []
         messages += [message for turn in self.messages for message in turn.for_chat()]
         choice, schema = self.tool_choice, self.output_config.format or self.output_format
+        wanted = schemas.ResponseFormat(type="json_schema", json_schema=schema) if schema else schemas.TEXT_FORMAT
         return ChatBody.model_construct(
             **self.options,
             messages=messages,
@@ -134,7 +135,7 @@ class MessagesBody(schemas.Options):
             tools=[tool.for_chat() for tool in self.tools],
             tool_choice=TOOL_CHOICES.get(choice.type) or schemas.NamedTool(function=schemas.Name(name=choice.name)),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            response_format=schemas.ResponseFormat(type="json_schema" if schema else "text", json_schema=schema),
+            response_format=wanted,
             continue_final_message=messages[-1].role == "assistant",
         )
 

@@ -245,7 +245,8 @@ class ResponseExchange(Exchange):
             new = [*self.body.input, *ITEMS.validate_python(response["output"])]
             earlier, earlier_bytes = (self.previous.items, self.previous.item_bytes) if self.previous else ([], 0)
             item_bytes = earlier_bytes + len(ITEMS.dump_json(new))
-            self.history.add(Stored(response, earlier + new, item_bytes, item_bytes + len(json.dumps(response))))
+            kept = {name: x for name, x in response.items() if name not in self.evidence}  # it must not outlive a file
+            self.history.add(Stored(kept, earlier + new, item_bytes, item_bytes + len(json.dumps(kept))))
         return response
 
 

@@ -113,6 +113,9 @@ class ResponseFormat(Shape):
     json_schema: JsonSchema = JsonSchema()
 
 
+TEXT_FORMAT = ResponseFormat(type="text")
+
+
 class StreamOptions(Shape):
     include_usage: bool = False
 
@@ -145,13 +148,14 @@ class OpenAiOptions(Options):
 
     def sampling(self, config: GenerationConfig, **settled: Any) -> Sampling:
         """What the request leaves out is as the model's `config` has it, or else as the API has it."""
-        given = {option.name: getattr(self, option.name, None) for option in fields(Sampling)} | settled
+        given: dict[str, Any] = {option.name: getattr(self, option.name, None) for option in fields(Sampling)} | settled
         given["top_p"] = None if self.top_p == 1 else self.top_p
         defaults = {"temperature": 1.0, "top_k": DEFAULT_TOP_K}
         for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
             choices = given[name], getattr(config, name, None), defaults.get(name)
             given[name] = next((choice for choice in choices if choice is not None), None)
-        return Sampling(**given | {"top_k": max(given["top_k"], 0)})
+        given["top_k"] = max(given["top_k"], 0)  # vLLM's clients send -1 for none
+        return Sampling(**given)
 
 
 class ChatBody(OpenAiOptions):
@@ -163,7 +167,7 @@ class ChatBody(OpenAiOptions):
     tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = TEXT_FORMAT
     modalities: Items[Literal["text"]] = []
     continue_final_message: bool = False
 

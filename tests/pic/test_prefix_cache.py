@@ -183,6 +183,12 @@ def test_any_chat_is_laid_out_whole_and_runs(pic):
         assert "".join(block.tokens.text for block in plain.blocks).endswith(messages[0]["content"] + "?")
 
 
+@pytest.mark.parametrize("unit", ["[", "[ ", "{", "`", "``` ", "|", "A. ", " ", "\n", "a,", "\t"])
+def test_long_runs_of_one_mark_are_told_apart_in_linear_time(unit):
+    text = "A\n" + unit * 100_000 + "x"
+    assert "".join(stretch.text for stretch in stretches(text)) == text
+
+
 def test_the_cache_keeps_to_its_budget_and_drops_the_least_recent(pic):
     cache = ContentCache()
     cache.add_piece("a", pic.compress(tiny.text(30)))
