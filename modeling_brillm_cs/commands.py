@@ -70,7 +70,8 @@ def train(argv: list[str], purpose: str) -> None:
     first.add_argument("--recipe", help="A YAML file of these options. Flags override it.")
     chosen, flags = first.parse_known_args(argv)
     kinds = Job, Architecture, BrillmCsTrainingArguments
-    parser = RecipeParser(kinds, prog="brillm-cs train", description=purpose, parents=[first])
+    settings = {"prog": "brillm-cs train", "description": purpose, "parents": [first]}
+    parser = RecipeParser(kinds, **settings)  # type: ignore[arg-type]  # mypy does not see HfArgumentParser
     parser.usage = "brillm-cs train --data DATA --output_dir FOLDER [--recipe FILE] [options]"
     flags = [*(recipe_flags(chosen.recipe) if chosen.recipe else ()), *flags]
     job, architecture, args, _ = parser.parse_args_into_dataclasses(flags, look_for_args_file=False)

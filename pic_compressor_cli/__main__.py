@@ -25,7 +25,7 @@ from .options import COMMANDS
 EXTRAS = {  # for each command, the modules that it needs and the extra that brings each
     "train": {"datasets": "train", "psutil": "train", "evaluate": "evaluate"},
     "evaluate": {"datasets": "evaluate", "evaluate": "evaluate"},
-    "serve": dict.fromkeys(["fastapi", "uvicorn", "python_multipart", "prometheus_client"], "serve"),
+    "serve": dict.fromkeys(["fastapi", "uvicorn", "python_multipart", "prometheus_client", "llguidance"], "serve"),
     "inspect": {"matplotlib": "plots"},
 }
 PATHS = ("files", "file", "document", "store", "output", "history", "data", "json", "cache", "output_dir", "model")

@@ -36,7 +36,8 @@ def main() -> None:
     options = parser.parse_args()
     if not options.kvpress_python and "kvpress" in (options.ways or ["kvpress"]):
         parser.error("Give --kvpress_python, or --ways without kvpress.")
-    model = PicCompressorModel.from_pretrained(options.model)
+    # A peer's cache is read by the plain decoder, so no method has the answer adapter.
+    model = PicCompressorModel.from_pretrained(options.model, answer_rank=0)
     runs = documents(model, load_passages(options.data, "validation"))[: options.documents]
     joined = [Passage("\n\n".join(p.text for p in run), [p.questions[0] for p in run]) for run in runs]
     asked, texts = [[q.text for q in own.questions] for own in joined], [own.text for own in joined]

@@ -107,7 +107,8 @@ def answers(model: PicCompressorModel, document: Document, memory: Memory) -> di
         )
         return [answer for _, answer in sorted(pairs)]
 
-    found = {"focus": model.ask_many([questions], [memory], MAX_NEW_TOKENS)[0], "paragraph": ask(paragraphs)}
+    (focused,) = model.ask_many([questions], [memory], MAX_NEW_TOKENS)
+    found = {"focus": list(map(str, focused)), "paragraph": ask(paragraphs)}
     found["bm25"] = ask(bm25(model, passage.text, memory, questions))
     if memory.num_tokens + QUESTION_ROOM <= model.window:
         found |= {"full_text": ask([passage.text] * len(questions)), "memory": ask([memory] * len(questions))}

@@ -33,7 +33,8 @@ def focus() -> str:
     ]
     sample = "{questions} questions on {0} ({documents}, of up to {tokens[1]:,} tokens)"
     method = (
-        f"The `kv` checkpoint at 4x: {sample.format('held-out SQuAD articles', **articles)}; "
+        "These figures are of 0.5.0, which had no answer adapter and read up to three excerpts as one context. "
+        f"Its `kv` checkpoint at 4x: {sample.format('held-out SQuAD articles', **articles)}; "
         f"{sample.format('COVID-QA papers', **papers)}; and model-written facts, planted in the first "
         f"{book['tokens'][0]:,} tokens of *Frankenstein*. Their questions share words with them. "
         f"The last column is `smollm2-360m` in {larger['weights']}, on {larger['questions']} questions about "

@@ -18,7 +18,7 @@ from pic_compressor.data import Passage, load_passages
 from pic_compressor.evaluation import sample_passages
 from pic_compressor.evaluation.answers import MAX_NEW_TOKENS
 from pic_compressor.evaluation.metric import overlap, words
-from pic_compressor.model.decoder.generation import AnswerEnd
+from pic_compressor.model.answer_text import AnswerEnd
 
 from . import harness, meters, speed
 from .kvpress_peer import KvPress
@@ -78,8 +78,8 @@ class Methods:
         tree = model.question_tree([question.text for question in passage.questions])
         asked = {"stem": tree.stem, "branches": tree.branches, "stops": list(model.stop_ids), "limit": MAX_NEW_TOKENS}
         reply = self.worker.call(call="ask", method=method, context=self.context(passage), ratios=ratios, **asked)
-        end = AnswerEnd(model.layout.text, None, model.config.answer_closing)
-        answers = [list(map(end.text, written)) for written in reply["answers"]]
+        end = AnswerEnd(model.layout.text, None, bool(model.config.answer_closing))
+        answers = [[end.split(ids)[0] for ids in written] for written in reply["answers"]]
         return dict(zip(ROWS[method], zip(answers, reply["bytes"], strict=True), strict=True))
 
     def seconds(self, method: str, passage: Passage, ratio: float) -> float:
@@ -154,7 +154,8 @@ def main() -> None:
     if not options.kvpress_python and ("time" in options.parts or not set(options.methods or ROWS) <= set(OURS)):
         parser.error(f"Give --kvpress_python, or --parts quality with --methods among {', '.join(OURS)}.")
     passages = sample_passages(load_passages(options.data, "validation"), options.questions)
-    methods = Methods(PicCompressorModel.from_pretrained(options.model), options.kvpress_python)
+    # A peer's cache is read by the plain decoder, so no method has the answer adapter.
+    methods = Methods(PicCompressorModel.from_pretrained(options.model, answer_rank=0), options.kvpress_python)
     if "quality" in options.parts:
         quality(methods, passages, options.methods, options.json)
     if "time" in options.parts:

@@ -23,7 +23,8 @@ def main() -> None:
     if "kvpress" in options.methods and not options.kvpress_python:
         parser.error("Give --kvpress_python, or leave kvpress out of --methods.")
     passages = sample_passages(load_passages(options.data, "validation"), options.questions)
-    model, shallow = harness.both_carriers(options.model).values()
+    # A peer's cache is read by the plain decoder, so no method has the answer adapter.
+    model, shallow = harness.both_carriers(options.model, answer_rank=0).values()
     kvpress = cache(lambda: KvPress(options.kvpress_python, model))
 
     def answers(method: str, ratio: float) -> list[list[str]]:

@@ -61,7 +61,8 @@ class AnswerCache:
 
     def ask(self, questions: list[list[str]], contexts: Sequence[Context]) -> list[list[str]]:
         if any(isinstance(part, Memory) for own in contexts for part in (own if isinstance(own, list) else [own])):
-            return self.model.ask_many(questions, contexts, self.max_new_tokens, focus=False)
+            answers = self.model.ask_many(questions, contexts, self.max_new_tokens, focus=False)
+            return [list(map(str, row)) for row in answers]
         keys = [[self._key(context, q) for q in asked] for asked, context in zip(questions, contexts, strict=True)]
         with closing(sqlite3.connect(self.path)) as database, database:
             database.execute("CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, answer TEXT)")

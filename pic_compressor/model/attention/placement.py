@@ -174,8 +174,15 @@ class _Pool:
         levels = self._page_levels(page_map, rows, layers)
         placed = []
         for at, (layer, (keys, values)) in enumerate(zip(layers, self._states(rows, counts), strict=True)):
-            tensors = keys, values, owners[at], positions[at], biases[at]
-            pages = Pages(*(tensor.to(layer.device) for tensor in tensors), levels=levels[at])
+            device = layer.device
+            pages = Pages(
+                keys.to(device),
+                values.to(device),
+                owners[at].to(device),
+                positions[at].to(device),
+                biases[at].to(device),
+                levels[at],
+            )
             if pages.levels is None:
                 keys = layer.rotary.by(pages.positions[:, 0])(pages.keys.float())
                 pages = replace(pages, keys=keys.to(self.dtype), values=pages.values.to(self.dtype))
