@@ -35,6 +35,7 @@ PAGES: dict[str, Callable[[], dict[str, str]]] = {
     "pic-files.md": tables.tables,
     "pic-images.md": images.tables,
     "pic-store.md": store_tables.store,
+    "pic-answers.md": store_tables.answers,
     "pic-chat.md": store_tables.chat,
     "pic-serving.md": serving_tables.tables,
     "pic-long-texts.md": focus_tables.tables,
