@@ -7,7 +7,7 @@ from pic_compressor import PicCompressorModel
 from pic_compressor.model.hub.card import current_record
 from pic_compressor.model.hub.checkpoints import save_card
 
-from . import decoders, harness, images, strings
+from . import decoders, harness, images, short_answers, strings
 
 CREDITS = {
     "XQuAD": "XQuAD, English (Artetxe et al. 2020)",
@@ -17,15 +17,17 @@ CREDITS = {
     "strings": "Exact strings in generated documents",
 }
 BASE_LIMITS = [
-    "The decoder is very small. From the full text it still misses about half of the short English questions, solves "
-    "almost no GSM8K problems, and cannot answer a question about code with the whole call.",
+    "The decoder is very small. From the full text it still misses a third or more of the short English questions, and "
+    "solves almost no GSM8K problems.",
     "The decoder answers Chinese questions poorly, from text and from memory.",
 ]
 LIMITS = {
+    "adapter": [
+        "The answer adapter was trained on English alone. It copies from the text: it cannot count, add or reason.",
+    ],
     "kv": [
-        "It was trained partly on short answers, so a memory can outscore its text on them. It is not lossless.",
         "Free replies hold the answer nearly as often as from the text, but often in other words.",
-        "At 4x it loses up to three in ten of the exact strings that the text gives, and at 16x more.",
+        "It is not lossless: at 4x it loses some of the exact strings that the text gives, and at 16x more.",
     ],
     "images": [
         "It also reads images: give `compress` or `ask` a PIL image, which needs Pillow.",
@@ -38,15 +40,28 @@ LIMITS = {
 }
 
 
-def answers(carrier: str) -> dict[str, Any]:
-    shares = [(title, own) for title, rows in harness.recorded("shares").items() for own in rows.values()]
+def embeddings_answers() -> dict[str, Any]:
     return {
-        f"{CREDITS.get(title, title)}: `{carrier}`, {own['ratio']}x": {
-            key: x for key, x in own.items() if key != "leads"
+        f"{CREDITS.get(title, title)}: `embeddings`, {result['ratio']}x": {
+            key: value for key, value in result.items() if key != "leads"
         }
-        for title, own in (*shares, *harness.recorded("embeddings")["sets"].items())
-        if own["carrier"] == carrier and "release" not in own
+        for title, result in harness.recorded("embeddings")["sets"].items()
     }
+
+
+def through_the_adapter(model: PicCompressorModel) -> dict[str, Any]:
+    """What `short_answers` measured."""
+    found, titles = {}, short_answers.READS | {"4": "memory", "16": "Memory at 16x", "4 even": "Memory, even heads"}
+    headings = {"f1": "f1", "declined": "Declined, %"}
+    for key, result in harness.recorded("short-answers")[harness.short_name(model)].items():
+        data, name, _ = key.split("/")
+        conditions = {
+            titles[read]: {heading: scores[metric] for metric, heading in headings.items() if metric in scores}
+            for read, scores in result["conditions"].items()
+        }
+        title = f"{CREDITS.get(data, data)}: {short_answers.SETS[name].lower()}, {result['questions']:,} questions"
+        found[title] = result | {"conditions": conditions}
+    return found
 
 
 def on_pictures() -> dict[str, Any]:
@@ -83,7 +98,8 @@ def fidelity() -> dict[str, Any]:
 
     def result(part: str, headings: dict[str, str]) -> dict[str, Any]:
         own = parts[part]["conditions"]
-        reads = {"memory": own["kv 4"]} | {key: own[key] for key in ("full_text", "truncation", "no_context")}
+        controls = [key for key in ("full_text", "truncation", "no_context") if key in own]
+        reads = {"memory": own["kv 4"]} | {key: own[key] for key in controls}
         conditions = {name: {title: s[key] for key, title in headings.items()} for name, s in reads.items()}
         return {**parts[part], "carrier": "kv", "ratio": 4, "conditions": conditions}
 
@@ -101,11 +117,17 @@ def fidelity() -> dict[str, Any]:
 
 
 def main() -> None:
-    for carrier, model in harness.both_carriers(pic_compressor.DEFAULT_CHECKPOINT).items():
-        write(model, answers(carrier) | (fidelity() if carrier == "kv" else {}), [*LIMITS[carrier], *BASE_LIMITS])
+    default, embeddings = harness.both_carriers(pic_compressor.DEFAULT_CHECKPOINT).values()
+    write(default, through_the_adapter(default) | fidelity(), [*LIMITS["adapter"], *LIMITS["kv"], *BASE_LIMITS])
+    write(embeddings, embeddings_answers(), [*LIMITS["embeddings"], *BASE_LIMITS])
     for folder in set(pic_compressor.CHECKPOINTS.values()) - {pic_compressor.DEFAULT_CHECKPOINT}:
         model = PicCompressorModel.from_pretrained(folder, dtype="bfloat16")
-        write(model, *((on_pictures(), LIMITS["images"]) if model.layout.vision else (beside_the_text(model), [])))
+        if model.layout.vision:
+            write(model, on_pictures(), LIMITS["images"])
+        elif model.answer_adapter:
+            write(model, through_the_adapter(model), LIMITS["adapter"])
+        else:
+            write(model, beside_the_text(model), [])
 
 
 def write(model: PicCompressorModel, results: dict[str, Any], limits: list[str]) -> None:

@@ -4,10 +4,9 @@ from typing import Any
 
 from pic_compressor.model.hub.card_tables import interval
 
-from . import peers_tables
+from . import peers_tables, short_answers
 from .harness import recorded
 from .pages import prose, table
-from .shares import ROWS
 from .strings import KINDS
 
 METHODS = {
@@ -21,34 +20,14 @@ METHODS = {
 READS = {
     "full_text": "Text",
     "kv 4": "`kv`, 4x",
-    "kv 16": "`kv`, 16x",
     "truncation": "Truncation, 4x",
     "no_context": "Nothing",
 }
-STRINGS = ("identifiers", "amounts")
 
 
 def means(result: dict[str, Any], metric: str = "f1", decimals: int = 1) -> dict[str, str]:
     """Each condition's mean."""
     return {name: f"{own[metric]['mean']:.{decimals}f}" for name, own in result["conditions"].items()}
-
-
-def shares() -> str:
-    sets, rows = recorded("shares"), []
-    for name, ratio in ROWS.items():
-        rows.append([f"`kv`, {ratio}x"])
-        for result in (own[name] for own in sets.values()):
-            share = interval(result["conditions"]["memory"]["share_of_full_text"], 0)
-            rows[-1] += ["{memory} / {full_text}".format(**means(result)), share + "*" * ("release" in result)]
-    header = [cell for title, own in sets.items() for cell in (f"{title} ({own['kv-4']['questions']:,})", "% of text")]
-    f1 = means(recorded("kv"))
-    controls = (
-        f"On XQuAD at 4x, truncation gives {f1['truncation']}, LLMLingua-2 {f1['LLMLingua-2']} and no context "
-        f"{f1['no_context']}."
-    )
-    if releases := {result["release"] for own in sets.values() for result in own.values() if "release" in result}:
-        controls += f" A star marks a figure from the checkpoint of {', '.join(sorted(releases))}."
-    return f"{table(['Memory', *header], rows)}\n\n{prose(controls)}"
 
 
 def ratios() -> str:
@@ -64,20 +43,26 @@ def ratios() -> str:
     return f"{lead}\n\n{table(['Method', *(f'{ratio}x' for ratio in columns)], rows)}"
 
 
+def _asked_and_quoted(strings: dict[str, Any], kind: str) -> dict[str, str]:
+    asked, quoted = (means(strings, f"{kind} {way}", 0) for way in ("asked", "quoted"))
+    return {name: f"{asked[name]} / {quoted[name]}" for name in asked}
+
+
 def fidelity() -> str:
     replies, language, strings = (recorded("fidelity")[part] for part in ("replies", "language", "strings"))
     columns = {
         "Replies, %": means(replies, "holds_answer", 0),
         "Perplexity": means(language, "perplexity"),
         "Rebuilt, %": means(language, "reconstruction", 0),
-        **{f"{kind.capitalize()}, %": means(strings, f"{kind} asked", 0) for kind in STRINGS},
+        **{f"{kind.capitalize()}, %": _asked_and_quoted(strings, kind) for kind in KINDS},
     }
-    rows = [[title, *(column[name] for column in columns.values())] for name, title in READS.items()]
+    rows = [[title, *(column.get(name, "") for column in columns.values())] for name, title in READS.items()]
     each = strings["questions"] // len(KINDS)
     method = (
         f"Replies are plain `generate`'s to {replies['questions']} XQuAD questions, and count if they hold the answer. "
         f"{language['documents']} unseen Wikipedia segments are continued (perplexity) and rebuilt (teacher-forced). "
-        f"{each} random strings of each kind are asked for, and must be exact."
+        f"{each} random strings of each kind must be exact: the first figure is for those asked for through `ask`, the "
+        "second for those that the frozen decoder quotes after their cue."
     )
     return f"{table(['Reading', *columns], rows)}\n\n{prose(method)}"
 
@@ -93,18 +78,20 @@ def others() -> str:
 
 
 def tables() -> dict[str, str]:
-    return {"shares": shares(), "ratios": ratios(), "fidelity": fidelity(), "others": others()}
+    return {**short_answers.tables(), "ratios": ratios(), "fidelity": fidelity(), "others": others()}
 
 
 def headlines() -> dict[str, str]:
-    rows, controls = recorded("shares")["XQuAD"], means(recorded("kv"))
-    near, far, peers = means(rows["kv-4"]), means(rows["kv-16"]), recorded("peers")
-    best = {name: f"{own['f1']['mean']:.0f}" for name, own in peers_tables.figures(peers).items()}
+    results, peers = recorded("short-answers")["SmolLM2-135M"], recorded("peers")
+    whole, sample, absent = (results[f"XQuAD/{key}"] for key in ("paragraphs/all", "paragraphs/300", "neighbours/300"))
+    f1, beside, declined = means(whole), means(sample), means(absent, "declined", 0)
+    best = {name: f"{scores['f1']['mean']:.0f}" for name, scores in peers_tables.figures(peers).items()}
     text = (
-        f"**PIC** answers {rows['kv-4']['questions']:,} XQuAD questions, each on one paragraph, with F1 "
-        f"{near['memory']} at 4x and {far['memory']} at 16x. The text gives {near['full_text']}, and its truncation to "
-        f"a quarter {controls['truncation']}. On {peers['questions']} of them, at 4x and 16x, PIC has {best['kv 4']} "
-        f"and {best['kv 16']}, KVzip {best['KVzip 4']} and {best['KVzip 16']}, and KVgrad {best['KVgrad 4']} and "
-        f"{best['KVgrad 16']}. Unlike PIC, those two were never trained on such questions."
+        f"**PIC** answers {whole['questions']:,} XQuAD questions, each on one paragraph, with F1 {f1['4']} at 4x and "
+        f"{f1['16']} at 16x. On {sample['questions']} of them it has {beside['4']} and {beside['16']}, and the text "
+        f"{beside['full_text']} through the same answer adapter. It declines {declined['4']}% of {absent['questions']} "
+        "questions about a neighbouring paragraph. Its peers were measured without the adapter, beside 0.5.0's "
+        f"compressor: that has {best['kv 4']} and {best['kv 16']}, and KVzip {best['KVzip 4']} and {best['KVzip 16']}. "
+        "Unlike PIC, KVzip was never trained on such questions."
     )
     return {"quality": prose(text)}

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from huggingface_hub import cached_assets_path
 from tqdm.auto import tqdm
 
 from pic_compressor import Memory, PicCompressorModel
@@ -49,11 +50,13 @@ def neighbours(source: str) -> list[Passage]:
 
 
 class Answerer:
-    """Answers each question once in each way of reading, though samples overlap."""
+    """Answers each question once in each way of reading. Answers are kept, so a run that is stopped goes on."""
 
     def __init__(self, model: PicCompressorModel) -> None:
         self.model = model
-        self.known: dict[tuple[str, str, str], str] = {}
+        setting = f"{current_record(model)['weights']}-{model.config.decline_threshold}-{harness.precision(model)}"
+        self.file = cached_assets_path("brillm-pic") / f"short-answers-{setting}-{model.config.context_slots}.json"
+        self.known: dict[str, dict[str, str]] = harness.load(self.file)  # by the read and text, then by the question
         self.reads: dict[str, Callable[[list[str]], Any]] = {
             **harness.CONTROLS,
             **{ratio: partial(model.compress, ratio=int(ratio)) for ratio in ("4", "16")},
@@ -62,14 +65,18 @@ class Answerer:
         }
 
     def __call__(self, passages: Sequence[Passage], read: str) -> list[list[str]]:
-        new = [p for p in passages if any((read, p.text, q.text) not in self.known for q in p.questions)]
+        def known(text: str) -> dict[str, str]:
+            return self.known.setdefault(f"{read} {text}", {})
+
+        new = [p for p in passages if any(question.text not in known(p.text) for question in p.questions)]
         for at in tqdm(range(0, len(new), CHUNK), desc=READS[read]):
             texts = [passage.text for passage in new[at : at + CHUNK]]
             questions = [[question.text for question in passage.questions] for passage in new[at : at + CHUNK]]
             answers = self.model.ask_many(questions, self.reads[read](texts), focus=False)
             for text, asked, given in zip(texts, questions, answers, strict=True):
-                self.known.update({(read, text, q): answer for q, answer in zip(asked, given, strict=True)})
-        return [[self.known[read, passage.text, q.text] for q in passage.questions] for passage in passages]
+                known(text).update(zip(asked, given, strict=True))
+            harness.save(self.file, self.known, quiet=True)
+        return [[known(passage.text)[question.text] for question in passage.questions] for passage in passages]
 
 
 def measure(answer: Answerer, passages: Sequence[Passage], reads: Sequence[str], are_absent: bool) -> dict[str, Any]:
