@@ -15,7 +15,7 @@ from .blocks import Block, Prompt, Role, cut_tokens
 from .contents import ContentCache
 from .planning import SLICE_TOKENS, Part, Plan, plan
 from .replies import Form, Update
-from .rows import Seat, remember
+from .rows import ReplyRow, remember
 from .sampling import Sampling
 from .spans import CodeRecorder, Span, selects_cells, shrunk
 
@@ -128,11 +128,11 @@ class Job:
             yield
         self._since_pause += tokens
 
-    def keep_reply(self, model: PicCompressorModel, seat: Seat, ids: list[int]) -> None:
-        """Add the `ids` that the seat has read of a reply to the cached prompt, as the next turn will repeat them."""
+    def keep_reply(self, model: PicCompressorModel, reply_row: ReplyRow, ids: list[int]) -> None:
+        """Add the `ids` that the row has read of a reply to the cached prompt, as the next turn will repeat them."""
         if ids and self._may_keep:
             positions = range(self.positions, self.positions + len(ids))
-            memory = remember(model.reader, self._fingerprint, seat.cache, seat.row, positions)
+            memory = remember(model.reader, self._fingerprint, reply_row.cache, reply_row.row, positions)
             last = self._plan.parts[-1].span
             self._keep(Span(ids, memory, is_text=True, is_faithful=bool(last and last.is_faithful)))
 

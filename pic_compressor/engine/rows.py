@@ -17,7 +17,7 @@ LONG_COLUMNS = 256  # a longer prompt becomes shared cells, so that no other row
 
 
 @dataclass(eq=False)
-class Seat:
+class ReplyRow:
     """Where a reply's own tokens are now: the last columns of `row`. It reads the first context of each `shared`."""
 
     cache: MemoryCache
@@ -78,44 +78,46 @@ def crop(memory: Memory, count: int) -> Memory:
     return replace(memory, slots=slots, salience=memory.salience[:count], spans=spans, num_tokens=count)
 
 
-def seats_after(prompt: MemoryCache, count: int) -> list[Seat]:
-    """Seats for `count` replies, from a cache of one row that has read their prompt."""
+def rows_after(prompt: MemoryCache, count: int) -> list[ReplyRow]:
+    """Rows for `count` replies, from a cache of one row that has read their prompt."""
     if count > 1 or prompt.positions.shape[1] > LONG_COLUMNS:
         prompt = prompt.fork([0] * count)
-    return [Seat(prompt, row, prompt.shared) for row in range(count)]
+    return [ReplyRow(prompt, row, prompt.shared) for row in range(count)]
 
 
-def join(seats: Sequence[Seat]) -> MemoryCache:
-    """Move the seats into one new cache, in order. Own tokens are padded on the left, to the longest row's."""
-    shared = list({id(cells): cells for seat in seats for cells in seat.shared}.values())
+def join(reply_rows: Sequence[ReplyRow]) -> MemoryCache:
+    """Move the rows into one new cache, in order. Own tokens are padded on the left, to the longest row's."""
+    shared = list({id(cells): cells for reply_row in reply_rows for cells in reply_row.shared}.values())
     rows = []
-    for number, seat in enumerate(seats, 1):
+    for number, reply_row in enumerate(reply_rows, 1):
         # Where the cells are another's, a row has an empty context to itself, and so adds no reader to any page.
-        contexts = tuple(0 if any(cells is read for read in seat.shared) else number for cells in shared)
-        held = seat.cache.rows[seat.row]
+        contexts = tuple(0 if any(cells is read for read in reply_row.shared) else number for cells in shared)
+        held = reply_row.cache.rows[reply_row.row]
         rows.append(held.continued(contexts))
-    widened = [replace(cells, ends=[cells.ends[0], *[0] * len(seats)]) for cells in shared]
-    first = seats[0].cache
+    widened = [replace(cells, ends=[cells.ends[0], *[0] * len(reply_rows)]) for cells in shared]
+    first = reply_rows[0].cache
     cache = MemoryCache(len(first.layers), rows, widened, first.positions.device)
-    _copy_tokens(seats, cache)
-    for row, seat in enumerate(seats):
-        seat.cache, seat.row = cache, row
+    _copy_tokens(reply_rows, cache)
+    for row, reply_row in enumerate(reply_rows):
+        reply_row.cache, reply_row.row = cache, row
     return cache
 
 
-def _copy_tokens(seats: Sequence[Seat], cache: MemoryCache) -> None:
-    counts = [int(seat.cache.positions[seat.row].isfinite().sum()) for seat in seats]
-    filled = [(row, seat, count) for row, (seat, count) in enumerate(zip(seats, counts, strict=True)) if count]
+def _copy_tokens(reply_rows: Sequence[ReplyRow], cache: MemoryCache) -> None:
+    counts = [int(reply_row.cache.positions[reply_row.row].isfinite().sum()) for reply_row in reply_rows]
+    filled = [
+        (row, reply_row, count) for row, (reply_row, count) in enumerate(zip(reply_rows, counts, strict=True)) if count
+    ]
     if not filled:
         return
-    cache.positions = cache.positions.new_full((len(seats), max(counts)), torch.inf)
-    for row, seat, count in filled:
-        cache.positions[row, -count:] = seat.cache.positions[seat.row, -count:]
+    cache.positions = cache.positions.new_full((len(reply_rows), max(counts)), torch.inf)
+    for row, reply_row, count in filled:
+        cache.positions[row, -count:] = reply_row.cache.positions[reply_row.row, -count:]
     for depth, layer in enumerate(cache.layers):
         like = filled[0][1].cache.layers[depth].keys
-        keys, values = like.new_zeros(2, len(seats), like.shape[1], max(counts), like.shape[3])
-        for row, seat, count in filled:
-            old = seat.cache.layers[depth]
-            keys[row, :, -count:] = old.keys[seat.row, :, -count:]
-            values[row, :, -count:] = old.values[seat.row, :, -count:]
+        keys, values = like.new_zeros(2, len(reply_rows), like.shape[1], max(counts), like.shape[3])
+        for row, reply_row, count in filled:
+            old = reply_row.cache.layers[depth]
+            keys[row, :, -count:] = old.keys[reply_row.row, :, -count:]
+            values[row, :, -count:] = old.values[reply_row.row, :, -count:]
         layer.hold(keys, values)

@@ -22,7 +22,7 @@ from .contents import ContentCache
 from .jobs import Job
 from .planning import check_fit
 from .replies import Reply, Update
-from .rows import Seat, join, seats_after
+from .rows import ReplyRow, join, rows_after
 
 MAX_BATCH = 16
 
@@ -31,7 +31,7 @@ MAX_BATCH = 16
 class _Running:
     job: Job
     reply: Reply
-    seat: Seat
+    reply_row: ReplyRow
 
 
 class Engine:
@@ -137,14 +137,14 @@ class Engine:
                 is_read = next(self.starting[job], True)  # a slice gives None
             if is_read:
                 del self.starting[job]
-                self._seat(job, *job.hand_over())
+                self._admit_row(job, *job.hand_over())
         except Exception as error:
             _fail(job, error)
         return job not in self.starting
 
-    def _seat(self, job: Job, cache: MemoryCache, state: Tensor) -> None:
+    def _admit_row(self, job: Job, cache: MemoryCache, state: Tensor) -> None:
         replies, logits = self._replies(job, self.model.window - job.positions), self._logits(state)[0]
-        rows = [_Running(job, *pair) for pair in zip(replies, seats_after(cache, len(replies)), strict=True)]
+        rows = [_Running(job, *pair) for pair in zip(replies, rows_after(cache, len(replies)), strict=True)]
         self.running = self.running + [row for row in rows if self._advance(row, logits)]
 
     def _step(self) -> bool:
@@ -153,9 +153,11 @@ class Engine:
         if not (rows := self._placed()):
             return False
         try:
-            cache = rows[0].seat.cache
-            if [(row.seat.cache, row.seat.row) for row in rows] != [(cache, at) for at in range(len(cache.rows))]:
-                cache = join([row.seat for row in rows])
+            cache = rows[0].reply_row.cache
+            if [(row.reply_row.cache, row.reply_row.row) for row in rows] != [
+                (cache, at) for at in range(len(cache.rows))
+            ]:
+                cache = join([row.reply_row for row in rows])
             logits = self._logits(self.model.reader.read(cache, [row.reply.ids[-1:] for row in rows]))
         except Exception as error:
             for job in {row.job for row in rows}:
@@ -183,7 +185,7 @@ class Engine:
             update = row.reply.advance(logits)
             row.job.new_tokens += 1
             if update.finish_reason and update.index == 0:
-                row.job.keep_reply(self.model, row.seat, row.reply.ids[:-1])
+                row.job.keep_reply(self.model, row.reply_row, row.reply.ids[:-1])
             row.job.emit(update)
         except Exception as error:
             _fail(row.job, error)

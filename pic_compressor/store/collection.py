@@ -14,8 +14,8 @@ from ..tables import forget as forget_tables
 from .database import Database, read_settings, write_settings
 from .documents import delete_document, read_metadata, read_stored, segments_of, write_document, write_metadata
 from .index import Index
+from .segment_memories import SegmentMemories, evict
 from .settings import Settings
-from .shelf import Shelf, evict
 
 SEGMENT_TOKENS = 256  # at most: a longer text has too many subjects for one vector
 
@@ -38,7 +38,7 @@ class Collection:
         self.path, self.model, self._database, self._settings = path, model, database, settings
         if changes:
             self._change(changes, rebuild)
-        self._shelf = Shelf(database, model, self._settings)
+        self._segment_memories = SegmentMemories(database, model, self._settings)
         self._index = Index(database, self.embedder, model.device)
         self._embeds, self._is_eager = embed, compress and self.budget is None and self.cache is None
         if rebuild and self._is_eager:
@@ -142,7 +142,7 @@ class Collection:
             if self._embeds:
                 self._index.fill(name=document_id)
             if self._is_eager:
-                self._shelf.fill([id for id, _ in self._shelf.missing(document_id)])
+                self._segment_memories.fill([id for id, _ in self._segment_memories.missing(document_id)])
         finally:
             if is_replaced and erase:
                 self._erase()
@@ -196,19 +196,19 @@ class Collection:
         with self._database.reading() as connection:
             if not (segments := segments_of(connection, document_id)):
                 raise self._unknown(document_id)
-        return Memory.join(self._shelf.fetch(segments))
+        return Memory.join(self._segment_memories.fetch(segments))
 
     def _unknown(self, document_id: str) -> KeyError:
         return KeyError(f"{self.path or 'The store'} holds no document {document_id}.")
 
     def missing_bytes(self) -> int:
         """The disk that `compress_missing` would take."""
-        missing = self._shelf.missing()
-        return self._shelf.expected_bytes([slots for _, slots in missing]) if missing else 0
+        missing = self._segment_memories.missing()
+        return self._segment_memories.expected_bytes([slots for _, slots in missing]) if missing else 0
 
     def compress_missing(self, process: int = 0, processes: int = 1) -> None:
         """Store a memory for every segment that lacks one, or for this process's share of them."""
-        self._shelf.fill([id for id, _ in self._shelf.missing() if id % processes == process])
+        self._segment_memories.fill([id for id, _ in self._segment_memories.missing() if id % processes == process])
 
     def embed_missing(self, process: int = 0, processes: int = 1, limit: int | None = None) -> int:
         """Make now the vectors that the next search would, for up to `limit` segments. It returns how many are left."""

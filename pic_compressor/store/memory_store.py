@@ -83,7 +83,7 @@ class MemoryStore(Collection):
         super().__init__(folder, model, database, settings, changes, rebuild=rebuild, compress=compress, embed=embed)
         ranks = self.embedder == "english" if rerank is None else rerank
         self.searcher = Searcher(self._index, Freshness(database, self.add), retriever, rerank=ranks, embeds=embed)
-        self.answerer = Answerer(self.searcher, self._shelf)
+        self.answerer = Answerer(self.searcher, self._segment_memories)
 
     def search(self, question: str, limit: int = MAX_HITS, where: Filter | None = None) -> list[Source]:
         """Up to `limit` segments, best first, that share a word with `question` or score `min_score`.
@@ -131,7 +131,9 @@ class MemoryStore(Collection):
             return [], []
         if hits is None:
             found = self.searcher.with_neighbours(question, found)
-        context = lay_out(self._shelf, [match.segment for match in found], question, read, in_runs=hits is None)
+        context = lay_out(
+            self._segment_memories, [match.segment for match in found], question, read, in_runs=hits is None
+        )
         return context, [match.source for match in found]
 
     def ask(

@@ -6,7 +6,7 @@ from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..tables import find_tables, look_up
 from .documents import Segment
-from .shelf import Shelf
+from .segment_memories import SegmentMemories
 
 READS = ("memory", "mixed", "text")
 
@@ -24,10 +24,10 @@ def default_read(model: PicCompressorModel) -> str:
 
 
 def lay_out(
-    shelf: Shelf, segments: list[Segment], question: str, read: str | None, in_runs: bool
+    segment_memories: SegmentMemories, segments: list[Segment], question: str, read: str | None, in_runs: bool
 ) -> list[str | Memory]:
     """`segments` come best first. The best stands nearest to the question; `in_runs`, neighbours keep their order."""
-    as_text = {"memory": 0, "mixed": 1, "text": len(segments)}[read or default_read(shelf.model)]
+    as_text = {"memory": 0, "mixed": 1, "text": len(segments)}[read or default_read(segment_memories.model)]
     parts: dict[int, list[str | Memory]] = {}
     rows_read: set[str] = set()
     for rank, segment in enumerate(segments):
@@ -38,7 +38,7 @@ def lay_out(
         elif is_table or rank < as_text:
             parts[segment.id] = [f"{segment.header}\n{segment.text.strip()}".strip()]
     compressed = [segment for segment in segments if segment.id not in parts]
-    for segment, memory in zip(compressed, shelf.fetch(compressed), strict=True):
+    for segment, memory in zip(compressed, segment_memories.fetch(compressed), strict=True):
         parts[segment.id] = [segment.header + "\n", memory] if segment.header and read != "memory" else [memory]
     runs = _runs(segments) if in_runs else [[segment] for segment in segments]
     return [part for run in reversed(runs) for segment in run for part in parts[segment.id]]

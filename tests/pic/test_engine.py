@@ -94,7 +94,7 @@ def test_a_row_that_leaves_takes_its_cells_and_padding_along(base):
     small = job_for(model, "mill", max_tokens=120, **ENDLESS)
 
     def note(update):
-        caches = [row.seat.cache for row in engine.running if row.job is small]
+        caches = [row.reply_row.cache for row in engine.running if row.job is small]
         sizes.extend((len(c.rows), len(c.shared), int(c.positions.isinf().sum())) for c in caches)
 
     small.emit = note

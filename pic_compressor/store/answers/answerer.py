@@ -13,7 +13,7 @@ from ...model.memory.memory import Memory
 from ...tables import Lookup, look_up
 from ..reading import check_read, default_read, fit, lay_out
 from ..search import Filter, Match, Searcher
-from ..shelf import Shelf
+from ..segment_memories import SegmentMemories
 from .answer import NO_MATCH, NOT_SURE, Answer
 from .blocks import find_blocks
 from .candidates import Candidate, from_passage, from_rows, read_passages, without_reader
@@ -50,8 +50,8 @@ class Request:
 
 
 class Answerer:
-    def __init__(self, searcher: Searcher, shelf: Shelf) -> None:
-        self.searcher, self.shelf, self.model = searcher, shelf, shelf.model
+    def __init__(self, searcher: Searcher, segment_memories: SegmentMemories) -> None:
+        self.searcher, self.segment_memories, self.model = searcher, segment_memories, segment_memories.model
 
     def answer(self, request: Request) -> Answer:
         self.model.layout.check_text(request.question.text)
@@ -140,7 +140,9 @@ class Answerer:
 
     def _lay_out(self, request: Request, matches: list[Match], read: str | None) -> list[str | Memory]:
         segments = [match.segment for match in matches]
-        context = lay_out(self.shelf, segments, request.question.searched, read, in_runs=request.hits is None)
+        context = lay_out(
+            self.segment_memories, segments, request.question.searched, read, in_runs=request.hits is None
+        )
         return context if request.hits else self._fit(request, context)
 
     def _fit(self, request: Request, context: Sequence[str | Memory]) -> list[str | Memory]:

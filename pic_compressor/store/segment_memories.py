@@ -18,7 +18,7 @@ from .documents import Segment, read_segments
 BATCH_SEGMENTS = 32  # compressed and stored together, which bounds what a kill can cost and what is held at once
 
 
-class Shelf:
+class SegmentMemories:
     def __init__(self, database: Database, model: PicCompressorModel, settings: dict) -> None:
         self.database, self.model, self.settings = database, model, settings
 
