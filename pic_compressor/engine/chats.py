@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from jinja2 import TemplateError
@@ -54,7 +55,9 @@ class Chats:
         self.model, self.layout = model, model.layout
         self.prompter, self.grammars = Prompter(model), Grammars(model)
         tokenizer = model.tokenizer
-        template = get_response_template(tokenizer, model.decoder.config)
+        # Transformers 5.24 takes a model here, and later releases take its config.
+        config = model.decoder.config
+        template = get_response_template(tokenizer, SimpleNamespace(config=config, model_type=config.model_type))
         self._fields = template["fields"] if template else USUAL_FIELDS
         self._thinks = bool(getattr(tokenizer, "response_template", None)) or "think" in str(tokenizer.chat_template)
         spelt = json.dumps(self._fields, ensure_ascii=False).replace("\\", "")

@@ -67,6 +67,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_weights(corpus, tmp_path)
     flags.append(f"--output_dir={tmp_path}/killed")
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *flags], capture_output=True, timeout=600)
     assert killed.returncode == -signal.SIGKILL
-    assert sorted(path.name for path in (tmp_path / "killed").iterdir()) == ["checkpoint-20", "checkpoint-40"]
+    left = sorted(path.name for path in (tmp_path / "killed").iterdir())
+    assert left == [".gitignore", "checkpoint-20", "checkpoint-40"]
     main([*flags, "--resume"])
     assert_close(weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0)

@@ -68,6 +68,10 @@ def quote_signs(question: Question, quoted: str, segment: Segment, ranker_logit:
 
 
 def confidence(signs: Signs) -> float:
+    # The cross-encoder scores a question in wholly other words low even where the quote answers it. A reader that has
+    # learned to decline is then the better judge of its own span.
+    if signs.get("shared_terms") == 0 and "decline_probability" in signs and not signs["sentence"]:
+        signs = {name: value for name, value in signs.items() if name != "ranker"}
     weights = _weights()[view(signs)]
     logit = weights["bias"] + sum(weights[name] * value for name, value in signs.items())
     return 1 / (1 + math.exp(-logit))
