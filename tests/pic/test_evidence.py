@@ -220,9 +220,16 @@ def test_a_table_answers_without_the_reader_or_declines(kv, monkeypatch):
 def test_every_set_of_signs_has_weights_that_point_the_right_way():
     quote, reader = {"shared_terms", "unknown_name"}, {"span_probability", "misfit", "sentence", "agreement"}
     for names in (quote, quote | reader, quote | reader | {"decline_probability"}):
-        plain = dict.fromkeys(names | {"ranker"}, 0.0)
+        plain = dict.fromkeys(names | {"ranker"}, 0.0) | {"shared_terms": 0.5}
         assert confidence.confidence(plain | {"ranker": -1}) < confidence.confidence(plain | {"ranker": 1})
         assert 0 < confidence.confidence(dict.fromkeys(names, 0.0)) < 1
+
+
+def test_the_reader_judges_its_span_where_a_question_is_in_wholly_other_words():
+    signs = dict.fromkeys(["shared_terms", "unknown_name", "misfit", "sentence", "agreement"], 0.0) | {"ranker": -0.9}
+    sure, unsure = ({"span_probability": p, "decline_probability": 1 - p} for p in (0.95, 0.1))
+    assert confidence.confidence(signs | unsure) < confidence.MIN_CONFIDENCE < confidence.confidence(signs | sure)
+    assert confidence.confidence(signs | sure | {"shared_terms": 0.5}) < confidence.MIN_CONFIDENCE
 
 
 def test_a_saved_memory_never_gets_a_bare_yes(kv, monkeypatch):
