@@ -126,9 +126,10 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         if model.config.salience == "learned":
             training.fit_salience(model, data, args.seed)
     if not checkpoint and options.prompt_from:
-        training.copy_prompt(
-            model, load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer)
-        )
+        donor = load_checkpoint(options.prompt_from, decoder=model.decoder, tokenizer=model.tokenizer)
+        training.copy_prompt(model, donor)
+        if options.objective == "answers":
+            training.copy_answer_adapter(model, donor)
     lacks_prompt = not model.config.prompt_length or (options.answer_lead and not model.config.lead_length)
     if options.objective == "answers":
         training.add_answer_adapter(model, options.answer_rank)

@@ -14,7 +14,7 @@ from .examples import (
     sample_examples,
 )
 from .pictures import look_at, picture_examples
-from .preparation import add_answer_adapter, copy_prompt, estimate, fit_rarity, train_prompt
+from .preparation import add_answer_adapter, copy_answer_adapter, copy_prompt, estimate, fit_rarity, train_prompt
 from .replies import add_replies, question_examples
 from .salience import fit_salience
 from .stream import ExampleStream
@@ -29,6 +29,7 @@ __all__ = [
     "PicTrainer",
     "add_answer_adapter",
     "add_replies",
+    "copy_answer_adapter",
     "copy_prompt",
     "dialogue_examples",
     "distillation_examples",

@@ -92,9 +92,22 @@ def copy_prompt(model: PicCompressorModel, source: PicCompressorModel) -> None:
     if not source.config.prompt_length:
         raise ValueError(f"{source.name_or_path} has no task prompt.")
     set_prompt(model, source.prompt, source.config.lead_length)
+    _copy_stages(model, source, PROMPT_FACTS["objective"])
+
+
+def copy_answer_adapter(model: PicCompressorModel, source: PicCompressorModel) -> None:
+    """Start from another checkpoint's answer adapter, if it has one and the model has none."""
+    if source.answer_adapter is None or model.answer_adapter is not None:
+        return
+    add_answer_adapter(model, source.config.answer_rank)
+    model.get_submodule("answer_adapter").load_state_dict(source.answer_adapter.state_dict())
+    _copy_stages(model, source, "answers", trained_in="another checkpoint, whose answer adapter was taken")
+
+
+def _copy_stages(model: PicCompressorModel, source: PicCompressorModel, objective: str, **facts: str) -> None:
     for stage in source.record.get("stages", []):
-        if stage.get("objective") == PROMPT_FACTS["objective"]:
-            record_stage(model, stage)
+        if stage.get("objective") == objective and stage not in model.record.get("stages", []):
+            record_stage(model, stage | facts)
 
 
 def add_answer_adapter(model: PicCompressorModel, rank: int = ANSWER_RANK) -> None:

@@ -89,7 +89,7 @@ class TrainOptions(DataOptions):
         "qa: steps that first train a task prompt on text, if there is none or it has no lead", 150
     )
     answer_lead: str = option("qa: the words from which the prompt's part after the question starts", "Short answer:")
-    prompt_from: str | None = option("take the task prompt of this checkpoint")
+    prompt_from: str | None = option("take the task prompt of this checkpoint; answers takes its answer adapter too")
     text_data: tuple[str, ...] = option("texts on which to distil beside the objective, to keep general behaviour", ())
     chat_data: tuple[str, ...] = option("the same for conversations, in a column named messages", ())
     replies: int = option(
