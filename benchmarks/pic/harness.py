@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
 from tqdm.auto import tqdm
 
 import pic_compressor
@@ -15,10 +16,12 @@ from pic_compressor.data import Passage
 from pic_compressor.evaluation import default_cache
 from pic_compressor.evaluation.answers import MAX_NEW_TOKENS, AnswerCache, answer_scores
 from pic_compressor.evaluation.report import summarize
-from pic_compressor_cli.inputs import load_checkpoint
+from pic_compressor.model.hub.card import weights_checksum
+from pic_compressor_cli.inputs import checkpoint_path, load_checkpoint
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS = DOCS / "results"
+SHIPPED = Path(pic_compressor.DEFAULT_CHECKPOINT).resolve().parent
 XQUAD = "google/xquad:xquad.en"
 CHUNK = 48
 CONTROLS: dict[str, Any] = {"full_text": list, "no_context": lambda texts: [None] * len(texts)}
@@ -50,6 +53,27 @@ def both_carriers(checkpoint: str, **settings: Any) -> dict[str, PicCompressorMo
     model = PicCompressorModel.from_pretrained(checkpoint, **settings)
     shallow = PicCompressorModel.from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT, decoder=model.decoder)
     return {"kv": model, "embeddings": shallow}
+
+
+def stamp(*measured: PicCompressorModel | str) -> dict[str, dict[str, str]]:
+    """What a result holds to say which shipped weights gave it: those of the compressor and the answer adapter.
+
+    Give models, or names as `--model` takes them. One that is not shipped, such as a calibrated decoder, adds nothing.
+    """
+    names = [model if isinstance(model, str) else model.name_or_path for model in measured]
+    folders = [Path(checkpoint_path(name)).resolve() for name in names]
+    return {"checkpoints": {folder.name: digest(folder) for folder in folders if folder.parent == SHIPPED}}
+
+
+def digest(folder: Path) -> str:
+    files = folder.rglob("*.safetensors")
+    return weights_checksum({name: tensor for file in files for name, tensor in load_file(file).items()})
+
+
+def is_current(result: dict[str, Any]) -> bool:
+    """Whether a result has a stamp, and the checkpoints in it still have those weights."""
+    stamped = result.get("checkpoints")
+    return stamped is not None and all(digest(SHIPPED / name) == then for name, then in stamped.items())
 
 
 def results_file(name: str, folder: Path = RESULTS) -> Path:
