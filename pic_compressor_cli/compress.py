@@ -14,7 +14,8 @@ def run(options: CompressOptions) -> None:
     output = options.output or f"{options.files[0]}.memory"
     check_destination(output, "memory")
     inputs = read_inputs(options.files)
-    memory = Memory.join(compress_inputs(load_model(options, inputs), inputs, options.ratio, options.slots))
+    model = load_model(options, inputs)
+    memory = Memory.join(compress_inputs(model, inputs, options.ratio, options.slots, options.even))
     memory = memory.quantize(options.bits) if options.bits else memory
     memory.save(output)
     size = f"{len(memory):,} slots, {memory.nbytes / 1e6:.2f} MB"

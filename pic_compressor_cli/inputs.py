@@ -75,13 +75,12 @@ def read_source(name: str, reason: str) -> Any:
 
 
 def compress_inputs(
-    model: PicCompressorModel, inputs: list[Any], ratio: float | None, slots: int | None = None
+    model: PicCompressorModel, inputs: list[Any], ratio: float | None, slots: int | None = None, even: bool = False
 ) -> list[Memory]:
     """A saved memory stays as it is, unless a size is given."""
     is_sized = (ratio, slots) != (None, None)
-    return [
-        item if isinstance(item, Memory) and not is_sized else model.compress(item, ratio, slots) for item in inputs
-    ]
+    sizes = [(None, len(item)) if isinstance(item, Memory) and not is_sized else (ratio, slots) for item in inputs]
+    return [model.compress(item, *size, even=even) for item, size in zip(inputs, sizes, strict=True)]
 
 
 def _read_stream(stream: Any, name: str, suffix: str = "") -> Any:

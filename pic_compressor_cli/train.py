@@ -259,7 +259,6 @@ def announce(model: PicCompressorModel, trainer: training.PicTrainer, examples: 
         f"{examples:,} examples, {expected.steps:,} steps: expect about {expected.seconds / 60:,.1f} minutes and "
         f"{expected.peak_bytes / 1e9:.1f} GB of memory in each process.",
         f"At {config.ratio:g}x a stored token takes {token_bytes:,.0f} bytes ({config.carrier}, {model.dtype}).",
-        "vLLM reads only the embeddings carrier" + (", not kv: see --carrier." if config.carrier == "kv" else "."),
     ]
     say(trainer.args, *lines)
 

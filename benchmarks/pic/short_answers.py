@@ -5,18 +5,16 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import torch
 from huggingface_hub import cached_assets_path
 from tqdm.auto import tqdm
 
-from pic_compressor import Memory, PicCompressorModel
+from pic_compressor import PicCompressorModel
 from pic_compressor.data import Passage, load_passages
 from pic_compressor.evaluation import join_passages, sample_passages
 from pic_compressor.evaluation.conditions import describe_setting, truncate
 from pic_compressor.evaluation.report import summarize
 from pic_compressor.model.hub.card import current_record
 from pic_compressor.model.hub.card_tables import interval
-from pic_compressor.model.inputs.segments import count_slots
 
 from . import harness
 from .pages import table
@@ -31,12 +29,6 @@ READS = {
 }
 SETS = {"paragraphs": "One paragraph", "five": "Five paragraphs", "neighbours": "A neighbour's, % declined"}
 CHUNK = 8
-
-
-@torch.no_grad()
-def compress_evenly(model: PicCompressorModel, texts: list[str], ratio: int) -> list[Memory]:
-    tokens = list(map(model.layout.tokenize, texts))
-    return model.compressor.write(tokens, [count_slots(len(text.ids), ratio, None) for text in tokens], even=True)
 
 
 def neighbours(source: str) -> list[Passage]:
@@ -60,7 +52,7 @@ class Answerer:
         self.reads: dict[str, Callable[[list[str]], Any]] = {
             **harness.CONTROLS,
             **{ratio: partial(model.compress, ratio=int(ratio)) for ratio in ("4", "16")},
-            "4 even": partial(compress_evenly, model, ratio=4),
+            "4 even": partial(model.compress, ratio=4, even=True),
             "truncation": lambda texts: [truncate(model, text, 4) for text in texts],
         }
 

@@ -91,11 +91,23 @@ class PicCompressorModel(PicCausalLM):
 
     @overload
     def compress(
-        self, text: Source, ratio: float | None = ..., slots: int | None = ..., *, method: str | None = ...
+        self,
+        text: Source,
+        ratio: float | None = ...,
+        slots: int | None = ...,
+        *,
+        method: str | None = ...,
+        even: bool = ...,
     ) -> Memory: ...
     @overload
     def compress(
-        self, text: list[Any], ratio: float | None = ..., slots: int | None = ..., *, method: str | None = ...
+        self,
+        text: list[Any],
+        ratio: float | None = ...,
+        slots: int | None = ...,
+        *,
+        method: str | None = ...,
+        even: bool = ...,
     ) -> list[Memory]: ...
     def compress(
         self,
@@ -104,6 +116,7 @@ class PicCompressorModel(PicCausalLM):
         slots: int | None = None,
         *,
         method: str | None = None,
+        even: bool = False,
     ) -> Memory | list[Memory]:
         """Turn a text or an image into a memory, or a memory into a smaller one. A list gives a list.
 
@@ -113,6 +126,8 @@ class PicCompressorModel(PicCausalLM):
             slots: a number of slots, in place of a ratio. No text gets more than it has tokens, and no memory grows.
             method: how cells are scored; by default the checkpoint's. `exact` has the decoder repeat each segment,
                 and takes several times as long as `one-pass`.
+            even: give every attention head as many cells, so that a stock engine can load the memory. By default the
+                heads that need most get most, which answers better.
 
         Example:
             >>> memory = model.compress(text, ratio=8)
@@ -123,7 +138,7 @@ class PicCompressorModel(PicCausalLM):
         sources = [item if isinstance(item, Memory) else self.source_layout.tokenize(item) for item in items]
         sizes = [source.num_tokens if isinstance(source, Memory) else len(source.ids) for source in sources]
         counts = [count_slots(size, self.config.ratio if ratio is None else ratio, slots) for size in sizes]
-        written = self.compressor.compress(sources, counts, self.config.check_method(method) == "exact")
+        written = self.compressor.compress(sources, counts, even, self.config.check_method(method) == "exact")
         writer: dict[str, Any] = {"compressor_name": self.compressor_name, "compressor_digest": self.compressor_digest}
         memories = [
             new if isinstance(old, Memory) else replace(new, **writer)

@@ -21,6 +21,7 @@ class CompressOptions(ModelOptions):
     output: str | None = option("the file to write (default: the input's name plus .memory)", short=["-o"])
     slots: int | None = option("a number of slots for each text, in place of a ratio")
     bits: int | None = option("quantise the memory's numbers (default: as the decoder's)", choices=(8, 4))
+    even: bool = option("give every attention head as many cells, which llama.cpp, vLLM and MLX need", False)
 
 
 @dataclass(kw_only=True)

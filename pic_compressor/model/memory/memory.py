@@ -93,6 +93,14 @@ class Memory(Portable):
         return "embeddings" if self.slots.dim() == 2 else "kv"
 
     @property
+    def is_even(self) -> bool:
+        """Whether every head holds one cell for each slot, as stock engines need. `compress(even=True)` makes it so."""
+        if self.routes is None:
+            return True
+        layers, heads, slots = self.routes.owners.shape
+        return bool((self.routes.owners.flatten().long().bincount(minlength=layers * heads) == slots).all())
+
+    @property
     def text_positions(self) -> int:
         """Its length for layers that count the text's tokens. An excerpt keeps all `recent` ones of its memory."""
         return max(self.num_tokens, 0 if self.recent is None else self.recent.shape[-2])

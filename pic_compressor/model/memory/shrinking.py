@@ -14,8 +14,8 @@ Corrector = Callable[[Tensor, Tensor, Tensor], Tensor]  # cells, their owners, a
 MAX_DIRECT_RATIO = 64  # the highest that is trained; past it, segments are compressed at this ratio, then the whole
 
 
-def shrink(memory: Memory, slots: int, correct: Corrector | None) -> Memory:
-    """`memory` in fewer `slots`, each of which spans a run of the old ones."""
+def shrink(memory: Memory, slots: int, correct: Corrector | None, even: bool = False) -> Memory:
+    """`memory` in fewer `slots`, each of which spans a run of the old ones. With `even`, an even memory stays so."""
     memory = memory.dequantize()
     edges = torch.arange(slots + 1) * len(memory) // slots
     groups = torch.repeat_interleave(edges.diff())
@@ -23,7 +23,7 @@ def shrink(memory: Memory, slots: int, correct: Corrector | None) -> Memory:
     spans = [(memory.spans[first][0], memory.spans[last - 1][1]) for first, last in pairwise(edges.tolist())]
     smaller = replace(memory, salience=salience, spans=spans)
     if memory.routes is not None:
-        cells, routes = _best_cells(memory.slots, memory.routes, slots, correct)
+        cells, routes = _best_cells(memory.slots, memory.routes, slots, correct, even)
         return replace(smaller, slots=cells, routes=routes)
     margins, device = memory.salience - salience[groups], memory.slots.device
     if memory.carrier == "embeddings":  # a mean of embeddings is no word, so the most salient one stands for the run
@@ -44,11 +44,19 @@ def best(scores: Tensor, counts: Tensor) -> Tensor:
     return torch.zeros_like(is_early).scatter_(1, order, is_early)
 
 
-def _best_cells(pool: Tensor, routes: Routes, slots: int, correct: Corrector | None) -> tuple[Tensor, Routes]:
-    """The highest-scoring cells of the whole memory, wherever they lie, in their old order."""
+def _best_cells(
+    pool: Tensor, routes: Routes, slots: int, correct: Corrector | None, even: bool
+) -> tuple[Tensor, Routes]:
+    """The highest-scoring cells of the whole memory or, if `even`, of each head, in their old order."""
     layers, heads, before = routes.owners.shape
     scores = routes.scores.permute(2, 0, 1)
-    kept = best(scores.reshape(1, -1).float(), torch.tensor([slots * layers * heads], device=scores.device))
+    if even:
+        rivals = routes.owners.permute(2, 0, 1).flatten().argsort(stable=True).view(layers * heads, before)
+    else:
+        rivals = torch.arange(scores.numel(), device=scores.device)[None]
+    counts = torch.full((len(rivals),), slots * layers * heads // len(rivals), device=scores.device)
+    kept = torch.zeros(scores.numel(), dtype=torch.bool, device=scores.device)
+    kept[rivals] = best(scores.flatten()[rivals].float(), counts)
     slot, layer, head = kept.view_as(scores).nonzero().view(slots, layers, heads, 3).permute(3, 1, 2, 0)
     owners, places, scores = (x[layer, head, slot] for x in (routes.owners, routes.places, routes.scores))
     cells = pool[layer, :, head, slot]

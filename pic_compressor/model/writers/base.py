@@ -63,15 +63,20 @@ class Writer(nn.Module):
 
     @torch.no_grad()
     def compress(
-        self, sources: Sequence[str | Tokens | Memory], slots: Sequence[int], is_exact: bool = False
+        self, sources: Sequence[str | Tokens | Memory], slots: Sequence[int], even: bool = False, is_exact: bool = False
     ) -> list[Memory]:
         """Each source in its number of slots: written at up to the highest trained ratio, then shrunk."""
+        if even and any(isinstance(source, Memory) and not source.is_even for source in sources):
+            raise ValueError(
+                "This memory's heads differ in length, and the cells that it dropped cannot be brought back. "
+                "Compress its text again with even=True."
+            )
         jobs = {i: self.reader.layout.tokenize(s) for i, s in enumerate(sources) if not isinstance(s, Memory)}
         direct = [min(max(slots[i], len(t.ids) // MAX_DIRECT_RATIO), len(t.ids)) for i, t in jobs.items()]
-        written = iter(self.write(list(jobs.values()), direct, is_exact=is_exact))
+        written = iter(self.write(list(jobs.values()), direct, even, is_exact))
         memories = (source if isinstance(source, Memory) else next(written) for source in sources)
         return [
-            shrink(memory, count, self.corrector(memory)) if count < len(memory) else memory
+            shrink(memory, count, self.corrector(memory), even) if count < len(memory) else memory
             for memory, count in zip(memories, slots, strict=True)
         ]
 
