@@ -67,7 +67,10 @@ class FixedStep:
         like, self.decoder, self.adapter = cache.layers[0].keys, decoder, cache.adapter
         rows, heads, columns, _ = like.shape
         self.capacity, ones = -(-(columns + room) // ALIGNMENT) * ALIGNMENT, [1] * rows
-        self.buffers = [layer.reserve(self.capacity) for layer in cache.layers]
+        self.buffers = [
+            layer.move_into([like.new_zeros(rows, heads, self.capacity, like.shape[3]) for _ in "kv"])
+            for layer in cache.layers
+        ]
         self.embeddings = like.new_zeros(rows, decoder.architecture.embedding_size)
         self.position_ids, self.column = like.new_zeros(rows, dtype=torch.long), like.new_zeros(1, dtype=torch.long)
         self.bias = cache.positions.new_zeros(rows, 1, 1, self.capacity)

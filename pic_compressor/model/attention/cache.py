@@ -3,19 +3,20 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache
 
 from ..inputs.layout import Part, Text
 from ..memory.memory import RecurrentState
 from .pages import HIDDEN, Pages
+from .token_layer import TokenLayer
 from .transfers import send
 
 Factors = Mapping[str, tuple[Tensor, Tensor]]  # LoRA's down and up matrices, by the path of the decoder's projection
-MIN_ROOM = 32  # columns that are allocated ahead; and at least an eighth more, so that growing takes linear time
 
 
 class PlacedPart(NamedTuple):
@@ -53,6 +54,11 @@ class Row:
         """The position after all that has been read, and all that is still to be inserted."""
         return self.position + sum(len(part) for _, part in self.insertions[self.inserted :])
 
+    @property
+    def croppable(self) -> int:
+        """How many given tokens it has read since its last insertion."""
+        return self.tokens - (self.insertions[self.inserted - 1][0] if self.inserted else 0)
+
     def continued(self, contexts: tuple[int, ...]) -> "Row":
         """A new row, of another cache, that stands where this one does."""
         return Row(position=self.position, contexts=contexts, skips=self.skips, state=self.state)
@@ -82,59 +88,9 @@ class Shared:
     ends: list[int]  # of each context, the position from which all of its cells are seen
     in_tokens: Tensor | None = None  # the pages' positions for sliding layers, where they do not hold those already
 
-
-class TokenLayer(DynamicLayer):
-    """One layer's own tokens, (rows, kv heads, columns, head size). Without gradients they are written in place."""
-
-    keys: Any  # None until something is read
-    values: Any
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._buffers: list[Tensor] = []
-
-    def get_seq_length(self) -> int:
-        return 0 if self.keys is None else self.keys.shape[2]
-
-    def update(self, key: Tensor, value: Tensor, *args: Any, ahead: int = 0, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Append columns. `ahead` is the number that are known to follow."""
-        before = self.get_seq_length()
-        if torch.is_grad_enabled():
-            held = [self.keys, self.values] if before else [key[:, :, :0], value[:, :, :0]]
-            self.hold(*(torch.cat([old.to(new), new], dim=2) for old, new in zip(held, (key, value), strict=True)))
-        else:
-            self.extend(key, key.shape, ahead)
-            self.keys[:, :, before:], self.values[:, :, before:] = key, value
-        return self.keys, self.values
-
-    def extend(self, like: Tensor, shape: Sequence[int], ahead: int, clear: bool = False) -> list[Tensor]:
-        """Add columns of that shape, for the caller to fill. Returns the buffers behind `keys` and `values`."""
-        before = self.get_seq_length()
-        after = before + shape[2]
-        if not self._buffers or self._buffers[0].shape[2] < after or self._buffers[0].dtype is not like.dtype:
-            capacity = after + ahead + max(MIN_ROOM, after // 8)
-            self._buffers = [like.new_empty(*shape[:2], capacity, shape[3]) for _ in range(2)]
-            if before:
-                self._buffers[0][:, :, :before], self._buffers[1][:, :, :before] = self.keys, self.values
-        keys, values = self._buffers
-        self.keys, self.values, self.is_initialized = keys.narrow(2, 0, after), values.narrow(2, 0, after), True
-        if clear:
-            self.keys[:, :, before:], self.values[:, :, before:] = 0, 0
-        return self._buffers
-
-    def reserve(self, capacity: int) -> list[Tensor]:
-        """Move into new buffers of that many columns. Their room holds zeros, so it can be read under a mask."""
-        before, held = self.get_seq_length(), (self.keys, self.values)
-        self._buffers = [old.new_zeros(*old.shape[:2], capacity, old.shape[3]) for old in held]
-        self.keys, self.values = (new[:, :, :before].copy_(old) for new, old in zip(self._buffers, held, strict=True))
-        return self._buffers
-
-    def is_in(self, buffers: list[Tensor]) -> bool:
-        return self._buffers is buffers
-
-    def hold(self, keys: Tensor, values: Tensor) -> None:
-        """Stand for these tensors, which are never written to."""
-        self.keys, self.values, self._buffers, self.is_initialized = keys, values, [], True
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(pages.nbytes for pages in self.layers)
 
 
 class MemoryCache(Cache):
@@ -159,7 +115,7 @@ class MemoryCache(Cache):
     def nbytes(self) -> int:
         tokens = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers if layer.get_seq_length())
         states = sum(tensor.nbytes for row in self.rows for tensor in row.state.values())
-        return tokens + states + sum(pages.nbytes for shared in self.shared for pages in shared.layers)
+        return tokens + states + sum(shared.nbytes for shared in self.shared)
 
     @property
     def is_croppable(self) -> bool:
@@ -227,22 +183,25 @@ class MemoryCache(Cache):
         self.batch_select_indices(torch.arange(len(self.rows)).repeat_interleave(repeats))
 
     def crop(self, tokens_to_remove: int) -> None:
-        """`crop(-n)` forgets the last n tokens of each row, as drafts that were refused."""
+        """`crop(-n)` forgets the last n tokens of each row that is not finished, as drafts that were refused."""
         if not (count := -int(tokens_to_remove)):
             return
         if not self.is_croppable:
             raise ValueError("This decoder has recurrent layers, which cannot forget tokens, as drafts need them to.")
-        spare = min(row.tokens - (row.insertions[row.inserted - 1][0] if row.inserted else 0) for row in self.rows)
+        spare = min((row.croppable for row in self.rows if not row.is_finished), default=self.length)
         if not 0 < count <= spare:
             raise ValueError(f"crop takes -n, to drop n of the {spare:,} tokens after the memory, not {-count}.")
-        self.rows = [replace(row, tokens=row.tokens - count, position=row.position - count) for row in self.rows]
+        self.rows = [
+            row if row.is_finished else replace(row, tokens=row.tokens - count, position=row.position - count)
+            for row in self.rows
+        ]
         self.length -= count
         ends = torch.tensor([row.position for row in self.rows], device=self.positions.device)
         is_kept = self.positions < ends[:, None]
         columns = int((is_kept.any(dim=0).flip(0).cumsum(0) > 0).sum())
         self.positions = self.positions.where(is_kept, torch.inf)[:, :columns]
         for layer in self.layers:
-            layer.keys, layer.values = layer.keys[:, :, :columns], layer.values[:, :, :columns]
+            layer.resize(columns)
 
     def reset(self) -> None:
         raise ValueError("This cache cannot be emptied. Leave cache= out, and give the memory again.")

@@ -1,6 +1,7 @@
 """Sequences of several lengths: end to end for projections, in rows for attention, and grouped into batches."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,15 +13,27 @@ class Packing:
     """Converts between sequences laid end to end, (tokens, ...), and padded on the right, (rows, width, ...)."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths = list(lengths)
+        self.lengths, self.device = list(lengths), device
         self.shape = (len(lengths), max(lengths))
-        real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        self.real = send(real, device)
-        self.index = send(real.flatten().nonzero()[:, 0], device) if min(lengths) < max(lengths) else None
+
+    @cached_property
+    def real(self) -> Tensor:
+        """(rows, width): False for padding."""
+        return send(self._real_on_host(), self.device)
+
+    @cached_property
+    def index(self) -> Tensor | None:
+        """Of the tokens among all rows' columns; None if there is no padding."""
+        if min(self.lengths) == self.shape[1]:
+            return None
+        return send(self._real_on_host().flatten().nonzero()[:, 0], self.device)
+
+    def _real_on_host(self) -> Tensor:
+        return torch.arange(self.shape[1]) < torch.tensor(self.lengths)[:, None]
 
     def pad(self, packed: Tensor, value: float = 0) -> Tensor:
         if self.index is not None:
-            blank = packed.new_full((self.real.numel(), *packed.shape[1:]), value)
+            blank = packed.new_full((self.shape[0] * self.shape[1], *packed.shape[1:]), value)
             packed = blank.index_copy_(0, self.index.to(packed.device), packed)
         return packed.view(*self.shape, *packed.shape[1:])
 

@@ -31,11 +31,15 @@ class Pages:
     bias: Tensor  # (..., 1, cells): hides padding, and holds the gates of training
     levels: PageLevels | None = None  # with them, keys and values are codes, and keys are not yet turned
     lengths: Tensor | None = None  # (pages,) int32: the cells before the padding, if flash attention can read them
+    # (runs, 2), on the host, unless cells have gates: the owner and the number of cells of each run of pages. A run's
+    # pages lie together and have one frame, and only its last has padding.
+    runs: Tensor | None = None
 
     def widened(self, rotary: Rotary, dtype: torch.dtype) -> "Pages":
-        """With keys and values as numbers, for as long as one layer reads them."""
+        """With keys and values as numbers that the queries can meet, for as long as one layer reads them."""
         if (levels := self.levels) is None:
-            return self
+            is_narrow = self.keys.dtype is torch.float16 and dtype is not torch.float16
+            return replace(self, keys=self.keys.to(dtype), values=self.values.to(dtype)) if is_narrow else self
         means, spreads = levels.frames[:, None].unbind(2)
         cells = from_codes(torch.stack([self.keys, self.values], dim=2), levels.steps[..., None], levels.bits)
         keys, values = torch.addcmul(means, cells, spreads).unbind(2)

@@ -115,6 +115,7 @@ class _PageMap:
     lengths: Tensor  # (pages,)
     cells: Tensor  # (pages, page size): indices into the pool's flat routes; 0 for padding
     is_real: Tensor  # (pages, page size)
+    runs: Tensor  # (layers, sequences of a layer, 2), as in `Pages`
 
 
 class _Pool:
@@ -126,6 +127,8 @@ class _Pool:
         memories = [memory if as_codes else memory.dequantize() for _, _, memory in entries]
         self.levels = [memory.levels for memory in memories if memory.levels]
         slots = [memory.slots for memory in memories]
+        if self.device == HOST and all(x.dtype is torch.float16 and not x.requires_grad for x in slots):
+            self.dtype = torch.float16 if self.dtype is torch.float32 else self.dtype  # as the CPU's kernels read them
         self.slots = (
             slots[0] if len(slots) == 1 else torch.cat([x if as_codes else x.to(self.dtype) for x in slots], -2)
         )
@@ -154,14 +157,15 @@ class _Pool:
         ranks = torch.arange(len(sequences)) - (page_counts.cumsum(0) - page_counts)[sequences]
         firsts = starts[sequences] + page_size * ranks
         lengths = (starts[sequences + 1] - firsts).clamp(max=page_size)
-        contexts = torch.tensor([group.context for group in self.groups])
-        owners = contexts[sequences % in_layer // self.heads] * self.heads + sequences % self.heads
+        owners = torch.tensor([group.context * self.heads + h for group in self.groups for h in range(self.heads)])
+        runs = torch.stack([owners.repeat(self.depth), starts.diff()], dim=1)
+        owners = runs[sequences, 0]
         counts = torch.bincount(sequences // in_layer, minlength=self.depth).tolist()
         sequences, firsts, lengths, owners = send(torch.stack([sequences, firsts, lengths, owners]), self.device)
         spots = torch.arange(page_size, device=self.device)
         is_real = spots < lengths[:, None]
         cells = order[(firsts[:, None] + spots) * is_real] * is_real
-        return _PageMap(counts, sequences, owners, lengths, cells, is_real)
+        return _PageMap(counts, sequences, owners, lengths, cells, is_real, runs.view(self.depth, in_layer, 2))
 
     def pages(self, page_size: int, layers: Sequence[AttentionLayer]) -> list[Pages]:
         page_map = self._map(page_size)
@@ -182,6 +186,7 @@ class _Pool:
                 positions[at].to(device),
                 biases[at].to(device),
                 levels[at],
+                runs=None if self.has_gates else page_map.runs[at],
             )
             if pages.levels is None:
                 keys = layer.rotary.by(pages.positions[:, 0])(pages.keys.float())
@@ -204,8 +209,8 @@ class _Pool:
     ) -> Sequence[PageLevels | None]:
         if not self.levels:
             return [None] * len(layers)
-        steps = torch.cat([levels.steps for levels in self.levels], dim=-2).flatten()[rows.permute(1, 2, 0)]
+        steps = torch.cat([levels.steps for levels in self.levels], dim=-2).flatten()[rows].permute(1, 2, 0)
         frames = torch.stack([levels.frames.unflatten(0, (self.depth, self.heads)) for levels in self.levels], dim=1)
         frames = frames.flatten(0, 2)[page_map.sequences]
-        by_layer = zip(layers, steps.split(page_map.counts), frames.split(page_map.counts), strict=True)
+        by_layer = zip(layers, steps.contiguous().split(page_map.counts), frames.split(page_map.counts), strict=True)
         return [PageLevels(self.levels[0].bits, s.to(layer.device), f.to(layer.device)) for layer, s, f in by_layer]

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ..attention.architecture import AttentionLayer
-from ..attention.cache import MemoryCache, TokenLayer
+from ..attention.cache import MemoryCache
 from ..attention.rotation import Rotary, Rotation
+from ..attention.token_layer import TokenLayer
 from .batch import SegmentBatch
 
 
