@@ -10,7 +10,7 @@ from .passes import Pass
 
 
 class Backend(Protocol):
-    """Each method gives what `Decoder`'s of that name would, or None to decline. No call needs gradients."""
+    """Each method gives what `Decoder`'s of that name would, or None to decline. Only on a GPU are there gradients."""
 
     def run(self, forward: Pass, embeddings: Tensor) -> Tensor | None: ...
 

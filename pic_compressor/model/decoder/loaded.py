@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..attention.cache import MemoryCache
-from ..attention.placement import LastPlaced
+from ..attention.placed_cells import PlacedCells
 from .backend import Backend, choose_backend
 from .mirror import UnsupportedDecoder
 from .modules import Decoder
@@ -24,7 +24,7 @@ class Loaded:
     weight_bits: int | None
     fingerprint: str | None = None  # these two once they are first needed
     sink: MemoryCache | None = None
-    last_placed: LastPlaced = field(default_factory=LastPlaced)
+    placed_cells: PlacedCells = field(default_factory=PlacedCells)
     _backend: list[Backend | None] = field(default_factory=list)
 
     @classmethod

@@ -128,7 +128,10 @@ class Reader:
         return self.decoder.logits(states)
 
     def _backend_now(self) -> Backend | None:
-        return None if torch.is_grad_enabled() or torch.is_autocast_enabled(self.decoder.device.type) else self.backend
+        """The CPU's kernels have neither gradients nor autocast, and no backend has activation checkpoints."""
+        if self.decoder.device.type != "cpu":
+            return None if self.checkpoints and torch.is_grad_enabled() else self.backend
+        return None if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") else self.backend
 
     def check(self, rows: Sequence[Sequence[Part]], reserved: Sequence[int]) -> None:
         """Refuse another decoder's memory, and a row that would not leave its `reserved` positions in the window."""
@@ -153,17 +156,12 @@ class Reader:
     def open(self, rows: Sequence[Insertions]) -> MemoryCache:
         """A cache that has read nothing, with the rows' kv memories in place. Rows that read the same share them."""
         self.refresh()
-        contexts: dict[tuple[tuple[int, Memory], ...], int] = {}
+        decoder, placed = self.decoder, list(map(self._place, rows))
+        shared, contexts = self._loaded.placed_cells.open(placed, self.architecture)
         opened = []
-        for insertions in rows:
-            placed = self._place(insertions)
-            skips = tuple((at + len(memory), memory.text_positions - len(memory)) for at, memory in placed)
-            opened.append(Row(tuple(insertions), contexts=(contexts.setdefault(placed, len(contexts)),), skips=skips))
-        decoder, shared = self.decoder, []
-        if any(contexts):
-            shared.append(self._loaded.last_placed.cells(list(contexts), self.architecture))
-        else:
-            opened = [replace(row, contexts=()) for row in opened]
+        for insertions, memories, numbers in zip(rows, placed, contexts, strict=True):
+            skips = tuple((at + len(memory), memory.text_positions - len(memory)) for at, memory in memories)
+            opened.append(Row(tuple(insertions), contexts=numbers, skips=skips))
         return MemoryCache(len(self.architecture.cached), opened, shared, decoder.device, id(self.model))
 
     def _place(self, insertions: Insertions) -> tuple[tuple[int, Memory], ...]:
