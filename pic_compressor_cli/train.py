@@ -86,7 +86,9 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         options.shares = (1, 1, 1, 1)
     if not options.ratios or options.ratios[0] < 1:
         raise ValueError("The first of --ratios becomes the checkpoint's default, and must be at least 1.")
-    mix = training.Mix(options.ratios, options.group_sizes, args.seed, options.planted)
+    mix = training.Mix(
+        options.ratios, options.group_sizes, args.seed, options.planted, options.even_share, options.plain_share
+    )
     is_qa = options.objective in ("qa", "mixed", "prompt", "answers")
     if options.salience == "learned" and not (is_qa or options.init_from):
         raise ValueError("Salience is learned from questions: --salience learned needs --objective qa.")
@@ -105,6 +107,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     if options.objective == "answers":
         origin |= {"question_data": digest(extras.questions), "table_data": digest(extras.tables)}
         origin["frozen_compressor"] = options.frozen_compressor
+        origin |= changed_shares(options)
     if checkpoint and Path(checkpoint, SETTINGS_NAME).exists():  # as the trainer will, but before any slow step
         check_settings(Path(checkpoint), run_settings(args, origin))
     facts = {**description(options), "origin": origin}
@@ -276,8 +279,15 @@ def description(options: TrainOptions) -> dict[str, Any]:
         **({"shares": options.shares} if options.shares else {}),
         **({"compressor": "frozen"} if options.frozen_compressor else {}),
         **({"planted": options.planted} if options.planted else {}),
+        **changed_shares(options),
         **({"distilled_per_example": round(extra_share, 3), **extras} if extra_share else {}),
     }
+
+
+def changed_shares(options: TrainOptions) -> dict[str, float]:
+    """Those of the answers objective that are not the defaults."""
+    shares = {name: getattr(options, name) for name in ("even_share", "plain_share")}
+    return {name: share for name, share in shares.items() if share != getattr(TrainOptions, name)}
 
 
 def say(args: TrainingArguments, *lines: str) -> None:

@@ -10,7 +10,7 @@ data_license: CC BY-SA 3.0 and 4.0; FairytaleQA is under Apache-2.0
 shares: [90, 2, 2, 4, 2]
 ratios: [4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 8, 0]
 group_sizes: [1]
-max_steps: 240
+max_steps: 120
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 4
 warmup_steps: 8

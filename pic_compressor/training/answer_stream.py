@@ -29,16 +29,17 @@ DECLINED = 0.17
 SWAPPED = 0.3
 WRAPPED = 0.1
 CASUAL = 0.12
-EVEN = 0.2
 EXCERPTS = 0.12
-DISTILLED = 0.4
 FINAL = 0.07  # the last examples have memories as they are in use: soft gates flatter them
 MOST_EVEN_RATIO = 16
 EXCERPT_CHARACTERS = 520
 EXCERPT_MARGIN = 60  # an answer that is closer than this to an excerpt's edge is neither asked for nor declined
+MOST_PLAIN_PASSAGES = 3
 PLAIN_TOKENS = 110  # of the distilled branches
 BRANCH_TOKENS = 22
-QUOTATIONS = CHAT_TURNS = 3  # at most
+QUOTATIONS = 3  # at most
+CHAT_TURNS = 4
+EVEN_QUESTIONS = 2  # engines read even memories without the adapter, so plain branches get the others' tokens
 
 
 @dataclass
@@ -165,7 +166,7 @@ class AnswerStream(Dataset[Example]):
         branches = self._question_branches(questions, rng)
         if not branches:
             return None
-        even = model.config.form == "selected" and ratio <= MOST_EVEN_RATIO and rng.random() < EVEN
+        even = model.config.form == "selected" and ratio <= MOST_EVEN_RATIO and rng.random() < self.mix.even
         even &= self.trains_compressor and not characters
         parts = [whole] if characters or ratio == AS_TEXT or rng.random() < 0.5 else texts
         context = [
@@ -174,10 +175,12 @@ class AnswerStream(Dataset[Example]):
             )
             for text in parts
         ]
-        row = example(parts if ratio == AS_TEXT else context, ratio, model.question_tree(["?"]).stem, branches)
-        if ratio == AS_TEXT or is_final or len(texts) > 2 or rng.random() >= DISTILLED:
-            return row
-        return with_branches(row, self._plain_branches(whole, reading.following, questions, rng), are_plain=True)
+        stem = model.question_tree(["?"]).stem
+        if ratio == AS_TEXT or is_final or len(texts) > MOST_PLAIN_PASSAGES or rng.random() >= self.mix.plain:
+            return example(parts if ratio == AS_TEXT else context, ratio, stem, branches)
+        row = example(context, ratio, stem, branches[:EVEN_QUESTIONS] if even else branches)
+        plain = self._plain_branches(whole, reading.following, questions, PLAIN_TOKENS * (1 + even), rng)
+        return with_branches(row, plain, are_plain=True)
 
     def _question_branches(self, questions: list[Question], rng: random.Random) -> list[Branch]:
         asked = [q.text.lower().rstrip("?") or q.text if rng.random() < CASUAL else q.text for q in questions]
@@ -185,7 +188,9 @@ class AnswerStream(Dataset[Example]):
         pairs = zip(self.model.question_tree(asked).branches, answers, strict=True)
         return [(given, answer) for given, answer in pairs if len(answer) <= ANSWER_TOKENS]
 
-    def _plain_branches(self, text: str, following: str, questions: list[Question], rng: random.Random) -> list[Branch]:
+    def _plain_branches(
+        self, text: str, following: str, questions: list[Question], tokens: int, rng: random.Random
+    ) -> list[Branch]:
         """The text's continuation, quotations from it, and chat turns about it. The teacher scores every reply."""
         layout, found = self.model.layout, sentences(text)
         gap, continuation = layout.ids("\n\n"), layout.ids(following)
@@ -193,7 +198,9 @@ class AnswerStream(Dataset[Example]):
         starts = [0, *(mark.end() for mark in re.finditer(r"\n|[.;] ", text[:-2]))]
         quotations = [layout.ids(text[start:][: 8 * BRANCH_TOKENS]) for start in starts]
         choices = [(gap + ids[:1], ids[1:BRANCH_TOKENS]) for ids in quotations if ids[1:]]
-        choices = rng.sample(choices, min(len(choices), QUOTATIONS))
+        rng.shuffle(choices)
+        choices.sort(key=lambda choice: not re.search(r"\d{3}", layout.text(choice[1])))  # numbers are lost first
+        del choices[QUOTATIONS:]
         turns = [(rng.choice(REQUESTS), rng.choice(found))] if found else []
         for question in questions:
             if answer := question.answers[0]:
@@ -202,7 +209,7 @@ class AnswerStream(Dataset[Example]):
         for request, reply in rng.sample(turns, min(len(turns), CHAT_TURNS)):
             choices.append((gap + layout.ids(request) + layout.turn_end, layout.ids(reply)[:BRANCH_TOKENS]))
         for branch in rng.sample(choices, len(choices)):
-            if sum(len(given) + len(scored) for given, scored in branches) < PLAIN_TOKENS:
+            if sum(len(given) + len(scored) for given, scored in branches) < tokens:
                 branches.append(branch)
         return branches
 

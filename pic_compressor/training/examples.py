@@ -85,14 +85,17 @@ class Mix:
     group_sizes: Sequence[int] = (1,)  # how many neighbouring passages make one context
     seed: int = 0
     planted: float = 0  # the share of passages that get random strings, and questions on them
+    even: float = 0.2  # the share of the answers objective's memories whose heads are even
+    plain: float = 0.4  # the share of them that are also read without the answer adapter, and distilled
 
     def __post_init__(self) -> None:
         if not self.ratios or any(not ratio >= 1 and ratio != AS_TEXT for ratio in self.ratios):
             raise ValueError(f"Each ratio must be at least 1, not {list(self.ratios)}.")
         if not self.group_sizes or min(self.group_sizes) < 1:
             raise ValueError(f"Each group size must be at least 1, not {list(self.group_sizes)}.")
-        if not 0 <= self.planted <= 1:
-            raise ValueError(f"planted is a share of the passages, from 0 to 1, not {self.planted}.")
+        for name in ("planted", "even", "plain"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} is a share of the examples, from 0 to 1, not {getattr(self, name)}.")
 
     def groups(self, count: int, rng: random.Random) -> Iterator[slice]:
         start = 0

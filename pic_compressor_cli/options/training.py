@@ -85,6 +85,8 @@ class TrainOptions(DataOptions):
     planted: float = option(
         "qa, quiz and answers: the share of passages that get random strings, and questions on them", 0.0
     )
+    even_share: float = option("answers: the share of memories whose heads are even, as other engines need", 0.2)
+    plain_share: float = option("answers: the share that are also distilled without the answer adapter", 0.4)
     prompt_steps: int = option(
         "qa: steps that first train a task prompt on text, if there is none or it has no lead", 150
     )
