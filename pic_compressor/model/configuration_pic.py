@@ -35,6 +35,7 @@ class PicCompressorConfig(PreTrainedConfig):
         blocks: how a segment is cut into blocks; `salient` by default, `equal` in the plain form.
         salience: what a token is worth; `counted` from its rarity, or `learned` from where answers lie.
         method: how `compress` scores cells: by the compressor, in `one-pass`, or by the `exact` oracle.
+        fit_values: an even memory's values are fitted to the attention that was dropped. That reads the text twice.
         ratio: tokens to a slot, where `compress` is given no other.
         segment_size: the most tokens that attend to each other.
         context_slots: how many of the slots before it a segment attends to (`selected` only); with 0 it stands alone.
@@ -65,6 +66,7 @@ class PicCompressorConfig(PreTrainedConfig):
     blocks: str = ""
     salience: str = "counted"
     method: str = "one-pass"
+    fit_values: bool = True
     ratio: float = 4
     segment_size: int = 256
     context_slots: int = 0

@@ -26,9 +26,13 @@ REQUEST = "\n\nRepeat the previous context exactly."
 FLOOR = 1e-12  # under the logarithm
 
 
+def repeat_request(reader: Reader) -> list[int]:
+    return reader.layout.ids(REQUEST) + reader.layout.turn_end
+
+
 class Oracle:
     def __init__(self, reader: Reader) -> None:
-        self.reader, self.request = reader, reader.layout.ids(REQUEST) + reader.layout.turn_end
+        self.reader, self.request = reader, repeat_request(reader)
         self.layers = [layer for layer in reader.architecture.attention.values() if not layer.window]
         self.metrics = {layer: self._output_metric(layer) for layer in self.layers}
 
@@ -62,7 +66,7 @@ class Oracle:
         worth: dict[int, Tensor] = {}
         for layer in self.layers:
             held, text_cells = cache.layers[layer.cache_index], slice(start, start + len(context))
-            attention = _attention(layer, queries[layer.index], held.keys[0])[..., text_cells]
+            attention = attention_weights(layer, queries[layer.index], held.keys[0])[..., text_cells]
             pulled = (attention * pulls[layer][:, None]).amax(dim=2)
             values = held.values[0, :, None, text_cells, : layer.value_size].float()
             sizes = ((values @ self.metrics[layer]) * values).sum(dim=-1).clamp(min=0).sqrt()
@@ -105,7 +109,7 @@ def allowing_no_gradients(reader: Reader) -> Iterator[None]:
             raise
 
 
-def _attention(layer: AttentionLayer, queries: Tensor, keys: Tensor) -> Tensor:
+def attention_weights(layer: AttentionLayer, queries: Tensor, keys: Tensor) -> Tensor:
     """(kv heads, group, queries, cells), of the last tokens over a row's own."""
     logits = layer.scale * queries.float().transpose(0, 1).unflatten(0, (len(keys), -1)) @ keys.float()[:, None].mT
     logits = (logits / layer.cap).tanh() * layer.cap if layer.cap else logits

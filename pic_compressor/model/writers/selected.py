@@ -26,6 +26,7 @@ from .draft import Written
 from .gates import candidate_slots, choose
 from .oracle import Oracle
 from .segment_states import SegmentStates
+from .value_fit import ValueFit
 
 FEATURES = 5
 EVEN_STRENGTH = 1.5  # even heads lose more, and are corrected further
@@ -59,6 +60,8 @@ class SelectedWriter(Writer):
         layers, heads = selector.head_score.shape
         cache = self.read_segments(batch, observe=selector.token_encoder(compressed, token_codes))
         states = SegmentStates(cache, batch, self.sink_width)
+        fits_values = batch.even and self.config.fit_values and batch.picture is None and not self.is_soft
+        value_fit = ValueFit(self.reader, batch, cache) if fits_values else None
         codes = torch.stack(token_codes) + selector.memory_codes(batch, self.read_memory_tokens(batch, cache))
         scores = self.exact_scores(batch) if batch.is_exact else selector.scores(batch, codes[..., :heads])
         kept, gates = choose(batch, scores, self.is_soft)
@@ -70,13 +73,16 @@ class SelectedWriter(Writer):
         ratios = send(ratios, rows.device)[rows]
         strengths = strength(ratios) * (EVEN_STRENGTH if batch.even else 1)
         cells = selector.cells(states, compressed, codes[..., heads:], strengths, tokens, owners)
+        in_segment = (batch.offsets + 0.5) / ratios - 0.5
+        if value_fit:
+            cells = cells + value_fit.changes(cells, owners, in_segment[tokens])
         recent = torch.stack([states.take_all(layer) for layer in sliding]) if sliding else None
 
         def deal(numbers: Tensor) -> Tensor:
             """Cells fill the (layers, heads, slots) pool in turn. Only `routes` says which head each belongs to."""
             return numbers.unflatten(0, (-1, layers, heads)).movedim(0, 2)
 
-        places = (batch.first_slots[rows] + ((batch.offsets + 0.5) / ratios - 0.5))[tokens]
+        places = (batch.first_slots[rows] + in_segment)[tokens]
         kept_gates = None if gates is None else deal(gates[tokens, owners])
         routes = Routes(deal(owners).short(), deal(places), deal(scores.detach()[tokens, owners]).half(), kept_gates)
         return Written(deal(cells).permute(0, 3, 1, 2, 4), routes, recent, states.recurrent)
