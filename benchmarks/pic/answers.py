@@ -6,25 +6,40 @@ The questions are model-labelled, and were written before any answer was seen. O
 import argparse
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from pic_compressor import MemoryStore, PicCompressorModel
+from pic_compressor.model.hub.card import current_record
 from pic_compressor.store import Answer
 from pic_compressor.store.answers.confidence import MIN_CONFIDENCE
 from pic_compressor.store.folders import sync
 
 from . import harness
+from .pages import table
 from .real_folders import fetch
-from .remembered import remembering, weights_digest
 
 QUESTIONS = Path(__file__).with_name("folder_questions.json")
 READS = {"default": None, "memory": "memory", "text": "text"}
+TITLES = {
+    "default": "by default",
+    "memory": "from memory alone",
+    "text": "from text alone",
+    "unwithheld": "withholding none",
+}
+GROUPS = {
+    "docs": "Software docs",
+    "legal": "Licences",
+    "tables": "Tables",
+    "fact": "Facts, in docs and licences",
+    "yes-no": "Yes or no, in docs and licences",
+    "how-to": "How to, in docs and licences",
+}
+COLUMNS = ["Answerable", "Right", "Wrong", "Declined", "The quote holds it", "Unanswerable, declined"]
 DISK = 2e9  # for the memories that the questions need
 BANDS = (0.0, 0.25, 0.5, 0.75)  # of confidence, each from there to the next
 
@@ -55,23 +70,19 @@ def load_cases(half: str) -> list[Case]:
     return [Case(**case) for case in json.loads(QUESTIONS.read_bytes())["questions"] if case["half"] == half]
 
 
-@contextmanager
-def open_stores(model: PicCompressorModel, cache: Path) -> Iterator[dict[str, MemoryStore]]:
-    """A store of each folder, with the default settings. What they compute is kept in `cache`."""
-    folders = fetch(cache / "folders")
-    with remembering(cache / "results.sqlite", model):
-        stores = {name: MemoryStore(cache / weights_digest(model) / name, model, budget=DISK) for name in folders}
-        for name, store in stores.items():
-            sync(store, [folders[name]])
-        yield stores
+def open_stores(model: PicCompressorModel, cache: Path) -> dict[str, MemoryStore]:
+    """A store of each folder, which withholds no answer and otherwise has the default settings."""
+    stores, home = {}, cache / current_record(model)["weights"]
+    for name, folder in fetch(cache / "folders").items():
+        stores[name] = MemoryStore(home / name, model, budget=DISK, min_confidence=0)
+        sync(stores[name], [folder])
+    return stores
 
 
-def ask_all(
-    stores: dict[str, MemoryStore], cases: Sequence[Case], read: str | None, min_confidence: float = MIN_CONFIDENCE
-) -> list[Answer]:
-    for store in stores.values():
-        store.min_confidence = min_confidence
-    return [stores[case.folder].ask(case.question, read=read) for case in tqdm(cases, leave=False, disable=None)]
+def withhold(answer: Answer) -> Answer:
+    """The answer as a store gives it by default."""
+    is_unsure = answer.confidence is not None and answer.confidence < MIN_CONFIDENCE
+    return replace(answer, declined=answer.declined or is_unsure)
 
 
 def count(cases: Sequence[Case], answers: Sequence[Answer]) -> dict[str, int]:
@@ -105,20 +116,43 @@ def calibration(cases: Sequence[Case], answers: Sequence[Answer]) -> list[dict[s
     ]
 
 
-def measure(stores: dict[str, MemoryStore], cases: Sequence[Case], reads: Sequence[str]) -> dict[str, Any]:
-    """The control, `unwithheld`, gives every answer of the first way of reading, whatever its confidence."""
-    answers = {name: ask_all(stores, cases, READS[name]) for name in reads}
-    answers["unwithheld"] = ask_all(stores, cases, READS[reads[0]], min_confidence=0)
+def measure(stores: dict[str, MemoryStore], cases: Sequence[Case], read: str) -> dict[str, Any]:
+    unwithheld = [stores[case.folder].ask(case.question, read=READS[read]) for case in tqdm(cases, desc=read)]
+    answers = list(map(withhold, unwithheld))
     return {
-        "reads": {name: count(cases, given) for name, given in answers.items()},
-        "folders": count_by("folder", cases, answers[reads[0]]),
-        "kinds": count_by("kind", cases, answers[reads[0]]),
-        "calibration": calibration(cases, answers["unwithheld"]),
+        "all": count(cases, answers),
+        "unwithheld": count(cases, unwithheld),
+        "groups": count_by("folder", cases, answers) | count_by("kind", cases, answers),
+        "calibration": calibration(cases, unwithheld),
+    }
+
+
+def cells(counts: dict[str, int]) -> list[str]:
+    absent = f"{counts['unanswerable_declined']} of {counts['unanswerable']}" if counts["unanswerable"] else ""
+    return [*(str(counts[name]) for name in ("answerable", "right", "wrong", "declined", "quoted")), absent]
+
+
+def tables() -> dict[str, str]:
+    recorded, rows = harness.recorded("answers"), []
+    for decoder, results in recorded.items():
+        counts = {read: result["all"] for read, result in results.items()}
+        counts["unwithheld"] = results["default"]["unwithheld"]
+        rows += [[f"{decoder}, {TITLES[read]}", *cells(row)] for read, row in counts.items()]
+    default = recorded["SmolLM2-135M"]["default"]
+    groups = [[title, *cells(default["groups"][name])] for name, title in GROUPS.items()]
+    bands = [
+        [f"{band['from']:.2f} to {band['from'] + BANDS[1]:.2f}", str(band["answers"]), str(band["right"])]
+        for band in default["calibration"]
+    ]
+    return {
+        "folders": table(["The store", *COLUMNS], rows),
+        "folder-groups": table(["Questions", *COLUMNS], groups),
+        "confidence": table(["Confidence", "Answers", "Right"], bands),
     }
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cache", type=Path, default=Path("runs/answers"), help="for folders, stores and readings")
+    parser.add_argument("--cache", type=Path, default=Path("runs/answers"), help="for the folders and their stores")
     parser.add_argument("--weight_bits", type=int, choices=(8,))
 
 
@@ -126,16 +160,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
     parser.add_argument("--model", default="smollm2-135m")
-    parser.add_argument("--half", choices=("test", "tune"), default="test")
     parser.add_argument("--reads", nargs="+", choices=READS, default=list(READS))
     parser.add_argument("--every", type=int, default=1, help="ask only one question in so many")
     parser.add_argument("--json", type=Path, default=harness.results_file("answers"))
     options = parser.parse_args()
     model = harness.load_model(options)
-    with open_stores(model, options.cache) as stores:
-        result = measure(stores, load_cases(options.half)[:: options.every], options.reads)
-    result["precision"] = harness.precision(model)
-    harness.keep(options.json, options.half, harness.short_name(model), result)
+    setting = harness.stamp(model) | {"precision": harness.precision(model)}
+    stores, cases = open_stores(model, options.cache), load_cases("test")[:: options.every]
+    for read in options.reads:
+        harness.keep(options.json, harness.short_name(model), read, setting | measure(stores, cases, read))
 
 
 if __name__ == "__main__":

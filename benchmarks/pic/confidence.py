@@ -93,13 +93,13 @@ def main() -> None:
     plain: list[Sample] = []
     for name in options.models:
         model = load_checkpoint(name, weight_bits=options.weight_bits)
-        with open_stores(model, options.cache) as stores:
-            stores["squad"] = MemoryStore(None, model)
-            squad = squad_cases(stores["squad"], held_out[:: len(held_out) // options.squad_questions])
-            has_adapter = model.answer_adapter is not None
-            for read in options.reads if has_adapter else ["text"]:
-                cases = load_cases("tune") + squad * (read == "text")
-                (adapted if has_adapter else plain).extend(samples(stores, cases, read))
+        stores = open_stores(model, options.cache)
+        stores["squad"] = MemoryStore(None, model)
+        squad = squad_cases(stores["squad"], held_out[:: len(held_out) // options.squad_questions])
+        has_adapter = model.answer_adapter is not None
+        for read in options.reads if has_adapter else ["text"]:
+            cases = load_cases("tune") + squad * (read == "text")
+            (adapted if has_adapter else plain).extend(samples(stores, cases, read))
     result = {"answers": {"adapted": len(adapted), "plain": len(plain)}, "weights": fit_all(adapted, plain)}
     options.json.write_text(json.dumps(result, indent=1) + "\n")
 

@@ -1,11 +1,11 @@
-"""Each method's way from text to its first token and on. All read the same context, task prompt and question.
+"""The stock decoder and our reader in the same bare loop, from a context to its first token and on.
 
-A measurement holds seconds for `compress`, from `scratch` and from what is `stored`; tokens a second for `decode`;
-and the `peak` and stored `bytes`.
+A measurement holds the seconds to `prepare` a context, the seconds to the `first` token once it is stored, the tokens
+a second to `decode`, and the stored `bytes`.
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,23 +14,15 @@ from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
 from pic_compressor import PicCompressorModel
+from pic_compressor.model.attention.cache import MemoryCache
 
-from .kvpress_peer import KvPress
-from .llmlingua import LlmLingua
-from .meters import DECODED_TOKENS, STORED_REPEATS, Peak, now, reuse, seconds
+from .meters import cache_bytes, now, seconds
 
 QUESTION = "When was the company founded?"
 ENDLESS: dict[str, Any] = {"do_sample": False, "eos_token_id": None}  # as every peer decodes: the likeliest token
-Measurement = dict[str, Any]
-
-
-def question_ids(model: PicCompressorModel) -> list[int]:
-    tree = model.question_tree([QUESTION])
-    return tree.stem + tree.branches[0]
-
-
-def fits(model: PicCompressorModel, positions: float) -> bool:
-    return len(model.layout.sink) + positions + len(question_ids(model)) + DECODED_TOKENS + 2 <= model.window
+ROUNDS, DECODED_TOKENS = 3, 8
+HEADER = ("Preparing, s", "First token, s", "Tokens a second", "Stored MB")
+Step = Callable[[list[int]], int]  # reads tokens after those that it has read, and gives the next
 
 
 class Clock:
@@ -46,74 +38,55 @@ class Clock:
         pass
 
 
-def pic(model: PicCompressorModel, texts: Sequence[str], ratio: float) -> Measurement:
-    def ask() -> None:
-        model.ask_many([[QUESTION]] * len(texts), memories, max_new_tokens=1, focus=False)
-
-    with Peak(model.device) as peak:
-        start, memories = now(), model.compress(list(texts), ratio)
-        result: Measurement = {"compress": now() - start, "bytes": sum(memory.nbytes for memory in memories)}
-        if is_read := fits(model, len(memories[0])):
-            ask()
-            result["scratch"] = now() - start
-    if is_read:
-        clock, prompt = Clock(), model.reader.tensor(model.layout.question(QUESTION)).expand(len(texts), -1)
-        model.generate(prompt, memory=memories, streamer=clock, max_new_tokens=DECODED_TOKENS + 1, **ENDLESS)
-        result["decode"] = len(texts) * DECODED_TOKENS / (clock.times[-1] - clock.times[1])
-        result["stored"] = [seconds(ask) for _ in range(STORED_REPEATS)]
-    return {**result, "peak": peak.bytes}
+def loop(model: PicCompressorModel, start: Callable[[], Step]) -> dict[str, float]:
+    """Medians of a few rounds. `start` gives a step that has read the context and nothing more."""
+    tree, firsts, rates = model.question_tree([QUESTION]), [], []
+    for _ in range(ROUNDS):
+        began = now()
+        token = (step := start())(tree.stem + tree.branches[0])
+        firsts.append((first := now()) - began)
+        for _ in range(DECODED_TOKENS):
+            token = step([token])
+        rates.append(DECODED_TOKENS / (now() - first))
+    return {"first": statistics.median(firsts), "decode": statistics.median(rates)}
 
 
-def stock(model: PicCompressorModel, texts: Sequence[str]) -> tuple[Any, Tensor, DynamicCache]:
-    """The unchanged decoder with SDPA, up to its first token. Rows are cut to one length, so none needs a mask."""
-    cache, tail = DynamicCache(), model.embed(question_ids(model)).expand(len(texts), -1, -1)
+def stock(model: PicCompressorModel, embeddings: Tensor) -> dict[str, float]:
+    """The unchanged decoder with SDPA. For each figure it has the better of a growing and a preallocated cache."""
 
-    def step(inputs: Tensor, offset: int, cache: Any = cache) -> Tensor:
-        embeddings = inputs if inputs.is_floating_point() else model.reader.embed(inputs)
-        return model.decoder(inputs_embeds=embeddings, cache=cache, logits_to_keep=1).logits.argmax(dim=-1)
+    def forward(cache: Any, inputs: Tensor) -> int:
+        return int(model.decoder(inputs_embeds=inputs[None], cache=cache, logits_to_keep=1).logits.argmax())
 
-    step(torch.cat([model.reader.embed(model.reader.tensor(contexts(model, texts))), tail], dim=1), 0)
-    return step, tail, cache
+    def start(cache: Any) -> Step:
+        if extra := int(cache.get_seq_length()) - len(embeddings):
+            cache.crop(-extra)
+        return lambda ids: forward(cache, model.embed(ids))
 
-
-def contexts(model: PicCompressorModel, texts: Sequence[str]) -> Any:
-    rows = [model.layout.sink + model.layout.ids(text) for text in texts]
-    return [row[: min(map(len, rows))] for row in rows]
-
-
-def reuse_best(model: PicCompressorModel, step: Any, tail: Tensor, cache: DynamicCache) -> Measurement:
-    """With the better, in each measure, of a growing cache and a preallocated one."""
-    length = cache.get_seq_length() - tail.shape[1]
-    fixed = StaticCache(model.decoder.config, length + tail.shape[1] + DECODED_TOKENS)
-    for index, layer in enumerate(cache.layers):
+    growing = DynamicCache()
+    result = {"prepare": seconds(lambda: forward(growing, embeddings)), "bytes": cache_bytes(growing)}
+    fixed = StaticCache(model.decoder.config, len(embeddings) + model.question_tree([QUESTION]).height + DECODED_TOKENS)
+    for index, layer in enumerate(growing.layers):
         fixed.update(layer.keys, layer.values, index)
-    first, second = (reuse(partial(step, cache=own), tail, own, length) for own in (cache, fixed))
-    quicker = min(first["stored"], second["stored"], key=statistics.median)
-    return {**first, "stored": quicker, "decode": max(first["decode"], second["decode"])}
+    runs = [loop(model, partial(start, cache)) for cache in (growing, fixed)]
+    return result | {"first": min(run["first"] for run in runs), "decode": max(run["decode"] for run in runs)}
 
 
-def plain(model: PicCompressorModel, texts: Sequence[str]) -> Measurement:
-    """Its `stored` figures are those of the reused full prefix cache."""
-    with Peak(model.device) as peak:
-        start, state = now(), stock(model, texts)
-        scratch = now() - start
-    return {"scratch": scratch, "peak": peak.bytes, **reuse_best(model, *state)}
+@torch.no_grad()
+def through_reader(model: PicCompressorModel, context: Any) -> dict[str, float]:
+    """A text or a memory through our own kernels, with the answer adapter."""
+    reader, began = model.reader, now()
+    stored = reader.prefill([model.layout.context(context)])
+    result = {"prepare": now() - began, "bytes": stored.nbytes}
+    stored.adapter = model.question_tree([QUESTION]).adapter
+
+    def step(cache: MemoryCache, ids: list[int]) -> int:
+        return int(reader.logits(reader.read(cache, [model.embed(ids)], keep=1)).argmax())
+
+    return result | loop(model, lambda: partial(step, stored.fork([0])))
 
 
-def lingua(model: PicCompressorModel, shorten: LlmLingua, texts: Sequence[str], ratio: float) -> Measurement:
-    """What it stores is the shorter text, which the decoder reads again for each question."""
-    shorten.ratio = ratio
-    with Peak(model.device) as peak:
-        start, short = now(), list(map(shorten, texts))
-        result: Measurement = {"compress": now() - start, "bytes": sum(len(text.encode()) for text in short)}
-        if is_read := fits(model, len(model.layout.ids(short[0]))):
-            state = stock(model, short)
-            result["scratch"] = now() - start
-    if is_read:
-        result["stored"] = [result["scratch"] - result["compress"]]
-        result["decode"] = reuse_best(model, *state)["decode"]
-    return {**result, "peak": peak.bytes}
-
-
-def kvpress(model: PicCompressorModel, worker: KvPress, texts: Sequence[str], ratio: float) -> Measurement:
-    return worker.call(call="speed", contexts=contexts(model, texts), tail=question_ids(model), ratio=ratio)
+def cells(run: dict[str, float], peer: dict[str, float]) -> list[str]:
+    """A measurement under `HEADER`, with how many times as fast as the peer it is."""
+    times = [f"{run[key]:.3g} ({peer[key] / run[key]:.1f}x)" for key in ("prepare", "first")]
+    rate = f"{run['decode']:.1f} ({run['decode'] / peer['decode']:.1f}x)" if "decode" in run else ""
+    return [*times, rate, f"{run['bytes'] / 1e6:.1f}"]

@@ -48,13 +48,6 @@ def precision(model: PicCompressorModel) -> str:
     return f"{model.reader.weight_bits} bits" if model.reader.weight_bits else str(model.dtype).removeprefix("torch.")
 
 
-def both_carriers(checkpoint: str, **settings: Any) -> dict[str, PicCompressorModel]:
-    """That `kv` checkpoint and the shipped `embeddings` one, over one decoder."""
-    model = PicCompressorModel.from_pretrained(checkpoint, **settings)
-    shallow = PicCompressorModel.from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT, decoder=model.decoder)
-    return {"kv": model, "embeddings": shallow}
-
-
 def stamp(*measured: PicCompressorModel | str) -> dict[str, dict[str, str]]:
     """What a result holds to say which shipped weights gave it: those of the compressor and the answer adapter.
 

@@ -1,8 +1,8 @@
-"""Images as memory: answers and captions beside their controls, and with --speed the time to the first token."""
+"""Images as memory: answers and captions beside their controls, and the first token beside a prefix cache."""
 
-import random
 import re
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,39 +11,37 @@ from sacrebleu import corpus_bleu
 from tqdm.auto import tqdm
 
 import pic_compressor
-from pic_compressor import Memory, PicCompressorModel, training
+from pic_compressor import PicCompressorModel, training
 from pic_compressor.evaluation.report import summarize
 from pic_compressor.model.decoder.branches import Tree
 from pic_compressor.model.hub.card_tables import interval
 
-from . import harness, meters
-from .pages import prose, table
-from .pictures import Sample, samples
+from . import contenders, harness, pictures, reads
+from .meters import now
+from .pages import table
+from .pictures import Sample
+from .speed import hardware
 
 RATIOS = (8, 32)
 CAPTION, CAPTION_TOKENS, ANSWER_TOKENS = "Describe this image in one or two sentences.", 40, 16
-KINDS = ("Photographs", "Receipts", "Charts", "Pages")
-TITLES = {"full_text": "The whole image", "shrunk": "Shrunk to one tile", "no_context": "No image"}
-
-
-def contexts(model: PicCompressorModel, picture: Any, shrunk: Any, rng: random.Random) -> dict[str, Any]:
-    """Pooled and random tokens are input embeddings, as many as the memory has slots."""
-    found: dict[str, Any] = {"full_text": picture, "shrunk": shrunk, "no_context": None}
-    tokens = picture.embeddings
-    for ratio in RATIOS:
-        memory = found[f"Memory, {ratio}x"] = model.compress(picture, ratio)
-        blocks, patches = torch.from_numpy(picture.segment(len(memory)).blocks), torch.from_numpy(picture.is_patch)
-        pooled = torch.stack([tokens[patches & (blocks == block)].mean(dim=0) for block in range(len(memory))])
-        chosen = tokens[patches][sorted(rng.sample(range(int(patches.sum())), len(memory)))]
-        for name, slots in (("Pooled", pooled), ("Random", chosen)):
-            fields = memory.salience, memory.spans, memory.num_tokens, memory.decoder_name, memory.fingerprint
-            found[f"{name} tokens, {ratio}x"] = Memory(slots, *fields)
-    return found
+DRAWN_EACH = 5
+SETS = {"simple": "Photographs and drawn pictures", "detailed": "Scans and the cluttered photograph"}
+READS = {
+    "full_text": "The whole image",
+    **{f"memory-{ratio}": reads.title(f"memory-{ratio}") for ratio in RATIOS},
+    "shrunk": "Shrunk to one tile",
+    "no_context": "No image",
+}
+TIMED = {
+    "stock": "The whole image, through the stock decoder",
+    "full_text": "The whole image, through our kernels",
+    "memory": f"Memory, {RATIOS[0]}x",
+}
 
 
 def is_right(answer: str, answers: list[str]) -> bool:
     """Whether one of them stands in it as whole words, or as a whole number."""
-    return any(re.search(rf"(?<![\w.]){re.escape(own)}(?!\w|\.\d)", answer, re.IGNORECASE) for own in answers)
+    return any(re.search(rf"(?<![\w.]){re.escape(known)}(?!\w|\.\d)", answer, re.IGNORECASE) for known in answers)
 
 
 def replies(model: PicCompressorModel, sample: Sample, context: Any) -> dict[str, Any]:
@@ -55,97 +53,72 @@ def replies(model: PicCompressorModel, sample: Sample, context: Any) -> dict[str
     return {"right": right, "caption": layout.text(caption).strip(), "positions": sum(map(len, parts[1:]))}
 
 
-def quality(checkpoint: str, each: int, folder: Path) -> dict[str, Any]:
-    """The vision tower runs in bfloat16, once for each picture, and the decoder in float32."""
-    chosen, looker = samples(each), PicCompressorModel.from_pretrained(checkpoint, dtype="bfloat16")
-    images, model = [sample.image for sample in chosen], PicCompressorModel.from_pretrained(checkpoint)
-    for reader in (looker, model):
-        vision: Any = reader.layout.vision
-        seen = training.look_at(reader, images + [vision.picture(image, is_split=False) for image in images], folder)
-    rows, rng = [], random.Random(0)
-    for sample, picture, shrunk in zip(tqdm(chosen), seen, seen[len(chosen) :], strict=False):
-        rows.append({name: replies(model, sample, own) for name, own in contexts(model, picture, shrunk, rng).items()})
-    references = [[row["full_text"]["caption"] for row in rows]]
-    conditions = summarize({name: {"f1": [row[name]["right"] for row in rows]} for name in rows[0]})
-    for name, own in conditions.items():
-        own["bleu"] = round(corpus_bleu([row[name]["caption"] for row in rows], references).score, 1)
-        own["positions"] = round(statistics.mean(row[name]["positions"] for row in rows))
-        for kind, members in harness.grouped([sample.kind for sample in chosen]).items():
-            own[kind] = round(statistics.mean(score for at in members for score in rows[at][name]["right"]), 1)
-    return {"pictures": len(chosen), "questions": sum(len(own.answers) for own in chosen), "conditions": conditions}
+def read_picture(model: PicCompressorModel, sample: Sample, folder: Path) -> dict[str, Any]:
+    vision: Any = model.layout.vision
+    picture, shrunk = training.look_at(model, [sample.image, vision.picture(sample.image, is_split=False)], folder)
+    contexts = {"full_text": picture, "shrunk": shrunk, "no_context": None}
+    contexts |= {f"memory-{ratio}": model.compress(picture, ratio) for ratio in RATIOS}
+    return {name: replies(model, sample, context) for name, context in contexts.items()}
+
+
+def quality(samples: Sequence[Sample], rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    conditions = summarize({name: {"f1": [row[name]["right"] for row in rows]} for name in READS})
+    kinds, references = harness.grouped([sample.kind for sample in samples]), [r["full_text"]["caption"] for r in rows]
+    for name, scores in conditions.items():
+        scores["bleu"] = round(corpus_bleu([row[name]["caption"] for row in rows], [references]).score, 1)
+        scores["positions"] = round(statistics.mean(row[name]["positions"] for row in rows))
+        for kind, members in kinds.items():
+            scores[kind] = round(statistics.mean(score for at in members for score in rows[at][name]["right"]), 1)
+    sizes = {kind: [len(members), sum(len(samples[at].answers) for at in members)] for kind, members in kinds.items()}
+    return {"kinds": sizes, "conditions": conditions}
 
 
 @torch.no_grad()
-def speed(checkpoint: str, file: Path) -> dict[str, Any]:
-    """Seconds to the first token. The peer is the plain model with its own processor."""
-    model, image, question = PicCompressorModel.from_pretrained(checkpoint), samples(0)[3].image, "What drink is this?"
-    vision: Any = model.layout.vision
-    messages = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": question}]}]
-
-    def plain() -> None:
-        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        vision.tower.generate(**vision.processor.apply_chat_template(messages, **options), max_new_tokens=1)
-
-    def stored() -> None:
-        memory = model.load_memory(file)
-        model.generate(**model.prepare_inputs([{"role": "user", "content": [memory, question]}]), max_new_tokens=1)
-
-    model.ask(question, model.compress(vision.picture(image, is_split=False)), 1)  # every first call is paid
-    times = {"plain": meters.seconds(plain), "compress": meters.seconds(lambda: model.compress(image).save(file))}
-    times["stored"] = statistics.median(map(meters.seconds, [stored] * 5))
-    sizes = {"tokens": model.load_memory(file).num_tokens, "bytes": file.stat().st_size}
-    return {name: round(own, 3) for name, own in times.items()} | sizes | {"threads": torch.get_num_threads()}
+def speed(model: PicCompressorModel, sample: Sample, folder: Path) -> dict[str, Any]:
+    """From the vision tower's output, which every method needs once."""
+    (picture,) = training.look_at(model, [sample.image], folder)
+    contenders.through_reader(model, model.compress(contenders.QUESTION))  # every first call is paid
+    ways = {"stock": contenders.stock(model, torch.cat([model.embed(model.layout.sink), picture.embeddings]))}
+    ways["full_text"] = contenders.through_reader(model, picture)
+    began, memory = now(), model.compress(picture, RATIOS[0])
+    stored = {"prepare": now() - began, "bytes": memory.nbytes}
+    ways["memory"] = contenders.through_reader(model, memory) | stored
+    return {"hardware": hardware(model), "tokens": memory.num_tokens, "ways": ways}
 
 
 def tables() -> dict[str, str]:
-    recorded = harness.recorded("images")
-    found, times = recorded["quality"], recorded["speed"]
-    rows = [
-        [
-            TITLES.get(name, name),
-            f"{own['positions']:,}",
-            *(f"{own[kind]:.0f}" for kind in KINDS),
-            interval(own["f1"], 0),
-            interval(own["share_of_full_text"], 0),
-            f"{own['bleu']:.1f}",
-        ]
-        for name, own in sorted(found["conditions"].items(), key=lambda item: -item[1]["positions"])
-    ]
-    header = ["The decoder reads", "Positions", *KINDS, "Right, %", "% of the whole's", "BLEU-4"]
-    sizes = f"{found['questions']} questions on {found['pictures']} pictures, with 95% intervals."
-    timed = (
-        f"On a photograph of {times['tokens']:,} tokens, in float32 on {times['threads']} CPU threads, the first token "
-        f"from a memory file at 8x comes **{times['plain'] / times['stored']:.0f} times sooner** than the plain "
-        f"model's from the picture ({times['stored']:.2f} s against {times['plain']:.1f} s). Compressing it takes "
-        f"{times['compress'] / times['plain']:.2f} times as long as that one plain reading, and the file has "
-        f"{times['bytes'] / 1e6:.1f} MB."
-    )
-    return {"images": f"{table(header, rows)}\n\n{sizes}", "image-speed": prose(timed)}
-
-
-def headline() -> dict[str, str]:
-    found, times = (harness.recorded("images")[part] for part in ("quality", "speed"))
-    near, far, shrunk = (found["conditions"][name]["f1"]["mean"] for name in ("Memory, 8x", "Memory, 32x", "shrunk"))
-    text = (
-        f"From an image's memory SmolVLM answers {near:.0f}% of {found['questions']} questions at 8x and {far:.0f}% at "
-        f"32x; from the image {found['conditions']['full_text']['f1']['mean']:.0f}%, and from it shrunk to one tile "
-        f"{shrunk:.0f}%. Stored, the first token comes {times['plain'] / times['stored']:.0f} times sooner."
-    )
-    return {"images": prose(text)}
+    recorded, rows = harness.recorded("images"), []
+    for name, title in SETS.items():
+        scores = [recorded[name]["conditions"][read] for read in READS]
+        for kind, (count, questions) in recorded[name]["kinds"].items():
+            rows.append([f"{kind} ({count}; {questions})", *(f"{score[kind]:.0f}" for score in scores)])
+        rows.append([f"**{title}**", *(interval(score["f1"], 0) for score in scores)])
+        rows.append(["Their captions, BLEU-4", *(f"{score['bleu']:.0f}" for score in scores)])
+        rows.append(["Their mean positions", *(f"{score['positions']:,}" for score in scores)])
+    ways = recorded["speed"]["ways"]
+    timed = [[title, *contenders.cells(ways[way], ways["stock"])] for way, title in TIMED.items()]
+    return {
+        "images": table(["Pictures (how many; questions)", *READS.values()], rows),
+        "image-speed": table(["The decoder reads", *contenders.HEADER], timed),
+    }
 
 
 def main() -> None:
-    parser = harness.options(__doc__, "images", "drawn")
+    parser = harness.options(__doc__, "images", "unused")
     parser.set_defaults(model=pic_compressor.IMAGE_CHECKPOINT)
-    parser.add_argument("--each", type=int, default=5, help="receipts, charts and pages")
+    parser.add_argument("--parts", nargs="+", choices=[*SETS, "speed"], default=[*SETS, "speed"])
+    parser.add_argument("--scans", type=Path, required=True, help="the folder tests/resources of OCRmyPDF's source")
     parser.add_argument("--features", type=Path, default=Path("runs/features"), help="keeps the vision tower's output")
-    parser.add_argument("--speed", action="store_true")
     options = parser.parse_args()
-    if options.speed:
-        result = {"speed": speed(options.model, options.features / "timed.memory")}
-    else:
-        result = {"quality": quality(options.model, options.each, options.features)}
-    harness.save(options.json, harness.load(options.json) | result)
+    model = PicCompressorModel.from_pretrained(options.model)
+    sets = {"simple": pictures.real("Photographs") + pictures.drawn(DRAWN_EACH)}
+    sets["detailed"] = pictures.real("Scans", options.scans) + pictures.real("A cluttered photograph")
+    for part in options.parts:
+        if part == "speed":
+            result = speed(model, sets["detailed"][-1], options.features)
+        else:
+            result = quality(sets[part], [read_picture(model, sample, options.features) for sample in tqdm(sets[part])])
+        harness.save(options.json, harness.load(options.json) | {part: harness.stamp(model) | result})
 
 
 if __name__ == "__main__":

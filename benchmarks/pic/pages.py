@@ -17,7 +17,9 @@ def prose(text: str) -> str:
 
 
 def fill(page: str, tables: Mapping[str, str]) -> str:
+    """The page with each table between its markers, `<!-- name -->` and `<!-- end -->`."""
     for name, text in tables.items():
-        before, _, after = re.split(f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page, maxsplit=1)
-        page = f"{before}{text}\n{after}"
+        if len(pieces := re.split(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", page)) != 2:
+            raise ValueError(f"The page needs one block named {name}, and has {len(pieces) - 1}.")
+        page = f"\n{text}\n\n".join(pieces)  # Python-Markdown reads a table only between blank lines
     return page

@@ -1,11 +1,15 @@
-"""Pictures with known contents, which share no fonts, words or layouts with those that the package trains on."""
+"""Real photographs and scans, and drawn pictures that share no fonts, words or layouts with those of training."""
 
 import io
+import json
 import random
 import textwrap
 from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
+import pypdfium2
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -22,52 +26,8 @@ FILLER = (
     "Bicycles should not be left on the stairs during this time.",
     "Some noise cannot be avoided, and we apologise for it.",
 )
-# Model-labelled. The photographs come with scikit-image, in the public domain or under CC0. Any listed answer is right.
-PHOTOS = {
-    "astronaut": {
-        "What colour is her suit?": "orange",
-        "Which country's flag is shown?": "usa|united states|american|america|us",
-        "What is her job?": "astronaut",
-        "What is the model behind her?": "shuttle|rocket|spaceship",
-        "What is the round black object in front?": "helmet",
-    },
-    "camera": {
-        "What is the man looking through?": "camera",
-        "What does the camera stand on?": "tripod",
-        "What is the man wearing?": "coat|jacket",
-        "What covers the ground?": "grass",
-        "What is on the horizon?": "buildings|building|city|skyline",
-    },
-    "chelsea": {
-        "What animal is this?": "cat",
-        "What colour are its eyes?": "green|yellow",
-        "Which part of the animal is shown?": "face|head",
-        "What colour is its nose?": "pink|brown|orange|red",
-    },
-    "coffee": {
-        "What drink is this?": "coffee|espresso",
-        "What lies beside the cup?": "spoon",
-        "What colour is the saucer?": "red|brown",
-        "What is the table made of?": "wood|wooden",
-    },
-    "coins": {
-        "What are these objects?": "coins|coin",
-        "What shape are they?": "round|circle|circular|circles",
-        "How many rows are there?": "4|four",
-        "What colour is the background?": "black|grey|gray|dark",
-    },
-    "rocket": {
-        "What stands in the middle?": "rocket",
-        "What colour is the sky?": "blue",
-        "How many towers surround it?": "4|four",
-        "What time of day is it?": "night|dusk|evening|nighttime|dawn",
-        "What colour is the rocket?": "white",
-    },
-    "hubble_deep_field": {
-        "What does this picture show?": "galaxies|galaxy|stars|space|universe",
-        "What colour is the background?": "black",
-    },
-}
+QUESTIONS = Path(__file__).with_name("picture_questions.json")
+PDF_SCALE = 2  # pixels a point
 
 
 @dataclass
@@ -77,15 +37,19 @@ class Sample:
     answers: dict[str, list[str]]  # by question
 
 
-def samples(each: int) -> list[Sample]:
-    """Every photograph, and `each` of every drawn kind."""
-    from skimage import data
+def real(kind: str, folder: Path | None = None) -> list[Sample]:
+    """The pictures of that kind, from scikit-image or else from `folder`."""
+    samples = []
+    for name, asked in json.loads(QUESTIONS.read_bytes())[kind].items():
+        path = Path(str(files("skimage") / "data" / name))
+        path = folder / name if folder and not path.exists() else path
+        image = pypdfium2.PdfDocument(path)[0].render(PDF_SCALE).to_pil() if path.suffix == ".pdf" else Image.open(path)
+        samples.append(Sample(kind, image, {question: answers.split("|") for question, answers in asked.items()}))
+    return samples
 
-    photos = [
-        Sample("Photographs", Image.fromarray(getattr(data, name)()), {q: a.split("|") for q, a in asked.items()})
-        for name, asked in PHOTOS.items()
-    ]
-    return photos + [make(random.Random(at)) for make in (_receipt, _chart, _page) for at in range(each)]
+
+def drawn(each: int) -> list[Sample]:
+    return [make(random.Random(at)) for make in (_receipt, _chart, _page) for at in range(each)]
 
 
 def _sample(kind: str, figure: Figure, answers: dict[str, object]) -> Sample:
@@ -121,7 +85,7 @@ def _receipt(rng: random.Random) -> Sample:
     }
     answers |= {"Which city is the cafe in?": town, "What is the table number?": table, "Which day was it?": day}
     asked = {f"What is the price of the {dish.lower()}?": f"{prices[dish]:.2f}" for dish in rng.sample(list(prices), 3)}
-    return _sample("Receipts", figure, answers | asked)
+    return _sample("Drawn receipts", figure, answers | asked)
 
 
 def _chart(rng: random.Random) -> Sample:
@@ -133,7 +97,7 @@ def _chart(rng: random.Random) -> Sample:
     answers["Which sport has the most members?"] = max(members, key=members.__getitem__)
     answers["Which sport has the fewest members?"] = min(members, key=members.__getitem__)
     asked = {f"How many members does {sport} have?": members[sport] for sport in rng.sample(list(members), 4)}
-    return _sample("Charts", figure, answers | asked)
+    return _sample("Drawn charts", figure, answers | asked)
 
 
 def _page(rng: random.Random) -> Sample:
@@ -154,4 +118,4 @@ def _page(rng: random.Random) -> Sample:
     figure.text(
         0.09, 0.86, f"Dear resident,\n\n{body}\n\nThe management", family="serif", size=10.5, va="top", linespacing=1.6
     )
-    return _sample("Pages", figure, {question: value for question, (_, value) in facts.items()})
+    return _sample("Drawn pages", figure, {question: value for question, (_, value) in facts.items()})

@@ -5,7 +5,6 @@ import math
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,18 @@ from tqdm.auto import tqdm
 
 from pic_compressor import PicCompressorModel
 from pic_compressor.data import Passage, load_passages
+from pic_compressor.model.hub.card_tables import interval
 
 from . import harness, speed
 from . import serving_workloads as workloads
+from .pages import table
 from .serving_clients import CHAT, ours, started
 from .serving_workloads import Turn, Workload
 
 CLIENTS = 8
-SERVERS = ("pic", "llama-server", "no_context")
-WORKLOADS = ("agents", "documents", "chats")
+SERVERS = {"pic": "PIC", "llama-server": "llama.cpp"}
+WORKLOADS = {"agents": "Agents", "documents": "Documents", "chats": "Short chats"}
+SHARES = ("cached", "compressed")  # of the prompts' tokens
 TEXT_TO_CACHE = 4  # the agents' conversations, in llama.cpp's 16 bits, are so many times the cache
 CACHE_BYTES = 10**9  # for the other workloads
 
@@ -33,17 +35,16 @@ def converse(client: httpx.Client, workload: Workload, turns: list[Turn]) -> lis
     for turn in turns:
         messages += turn.messages
         body = {"messages": messages, "max_tokens": workload.max_tokens, "temperature": 0, **workload.options}
-        began = time.perf_counter()
         response = client.post(CHAT, json=body).raise_for_status().json()
         reply, usage = response["choices"][0]["message"]["content"], response["usage"]
         counts = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")} | usage["prompt_tokens_details"]
-        results.append({"reply": reply, "seconds": time.perf_counter() - began, "tokens": counts})
+        results.append({"reply": reply, "tokens": counts})
         messages.append({"role": "assistant", "content": turn.replayed or reply})
     return results
 
 
-def measure(client: httpx.Client, workload: Workload, conversations: list[list[Turn]]) -> dict[str, Any]:
-    began = time.perf_counter()
+def measure(client: httpx.Client, workload: Workload) -> dict[str, Any]:
+    conversations, began = workload.conversations, time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as clients:
         done = tqdm(clients.map(partial(converse, client, workload), conversations), total=len(conversations))
         results = [result for conversation in done for result in conversation]
@@ -53,17 +54,11 @@ def measure(client: httpx.Client, workload: Workload, conversations: list[list[T
     return {
         "seconds": seconds,
         "turns": len(turns),
-        "median_seconds": statistics.median(result["seconds"] for result in results),
         "tokens": {name: sum(result["tokens"][name] for result in results) for name in results[0]["tokens"]},
         "questions": len(asked),
         "f1": harness.scored(passages, {"replies": replies})["replies"]["f1"],
         "holds_answer": statistics.mean(question.answers[0].lower() in reply.lower() for question, reply in asked),
     }
-
-
-def without_context(workload: Workload) -> Workload:
-    questions = [turn.question for turns in workload.conversations for turn in turns if turn.question]
-    return replace(workload, opening=[], conversations=[[Turn([workloads.user(q.text)], q)] for q in questions])
 
 
 def count_tokens(model: PicCompressorModel, turns: list[Turn]) -> int:
@@ -86,30 +81,40 @@ def race(options: argparse.Namespace, model: PicCompressorModel, name: str, work
     setting = {"conversations": len(sizes), "tokens": round(statistics.mean(sizes)), "cache_bytes": cache_bytes}
     setting |= {"hardware": hardware, "max_tokens": workload.max_tokens, "llama_flags": flags}
     setting |= {"llama_build": options.llama_build, "weights": Path(options.gguf).stem}
-    for server in options.servers:
-        command = ours(options.model, "--cache_size", f"{cache_bytes / 1e6}MB")
-        if server == "llama-server":
-            command = [
-                options.llama_server,
-                "--model",
-                options.gguf,
-                "--threads",
-                str(hardware["threads"]),
-                *flags.split(),
-            ]
-        asked = without_context(workload) if server == "no_context" else workload
+    llama = [options.llama_server, "--model", options.gguf, "--threads", str(hardware["threads"]), *flags.split()]
+    commands = {"pic": ours(options.model, "--cache_size", f"{cache_bytes / 1e6}MB"), "llama-server": llama}
+    result = harness.stamp(model) | setting
+    for server, command in commands.items():
         with started(command) as client:
-            converse(client, asked, [Turn([workloads.user("Ready?")], None)])
-            result = {"opening": measure(client, asked, asked.opening)} if asked.opening else {}
-            harness.keep(options.json, name, server, result | measure(client, asked, asked.conversations))
-        if server != "no_context":
-            harness.keep(options.json, name, "setting", setting)
+            for turns in ([Turn([workloads.user("Ready?")], None)], *workload.opening):
+                converse(client, workload, turns)
+            result[server] = measure(client, workload)
+    harness.save(options.json, harness.load(options.json) | {name: result})
+
+
+def tables() -> dict[str, str]:
+    recorded, rows = harness.recorded("serving"), []
+    for name in filter(recorded.__contains__, WORKLOADS):
+        race = recorded[name]
+        for server, title in SERVERS.items():
+            run, tokens = race[server], race[server]["tokens"]
+            rows.append(
+                [
+                    f"{WORKLOADS[name]}: {run['turns']} turns, {run['questions']} questions",
+                    title,
+                    f"{run['turns'] / run['seconds']:.2f} ({race['llama-server']['seconds'] / run['seconds']:.1f}x)",
+                    *(f"{tokens.get(f'{kind}_tokens', 0) / tokens['prompt_tokens']:.0%}" for kind in SHARES),
+                    interval(run["f1"], 0),
+                    f"{run['holds_answer']:.0%}",
+                ]
+            )
+    header = ["Workload", "Server", "Turns a second", *map(str.capitalize, SHARES), "F1", "Holds the answer"]
+    return {"serving": table(header, rows, left=2)}
 
 
 def main() -> None:
     parser = harness.options(__doc__, "serving", harness.XQUAD)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--gguf", required=True, help="the decoder, converted for llama.cpp")
     parser.add_argument("--llama_server", default="llama-server")
     parser.add_argument("--llama_build", default="", help="where the program came from, for the record")

@@ -1,6 +1,5 @@
-"""Starts a server on loopback, and talks to it."""
+"""Starts a server on loopback."""
 
-import json
 import socket
 import subprocess
 import sys
@@ -8,10 +7,8 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import httpx
-import psutil
 
 START_SECONDS = 180
 FRESH = httpx.Limits(max_keepalive_connections=0)  # llama-server closes a connection after a stream, unannounced
@@ -40,9 +37,6 @@ def started(command: Sequence[str]) -> Iterator[httpx.Client]:
                 time.sleep(0.2)
             yield client
         finally:
-            with suppress(psutil.NoSuchProcess):  # transformers runs its model in a further process
-                for own in psutil.Process(process.pid).children(recursive=True):
-                    own.kill()
             process.kill()
 
 
@@ -50,18 +44,3 @@ def _is_up(client: httpx.Client) -> bool:
     with suppress(httpx.TransportError):
         return client.get("/health").is_success
     return False
-
-
-def chat_body(parts: Sequence[str], max_tokens: int, **options: Any) -> dict[str, Any]:
-    messages = [{"role": "user", "content": [{"type": "text", "text": part} for part in parts]}]
-    return {"messages": messages, "max_tokens": max_tokens, "temperature": 0, **options}
-
-
-def stream(client: httpx.Client, body: dict[str, Any]) -> Iterator[str]:
-    """The pieces of a reply's text, as they come."""
-    with client.stream("POST", CHAT, json=body | {"stream": True}) as response:
-        for line in response.raise_for_status().iter_lines():
-            if line.startswith("data: {"):
-                for choice in json.loads(line.removeprefix("data: "))["choices"]:
-                    if text := choice["delta"].get("content"):
-                        yield text

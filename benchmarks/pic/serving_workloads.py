@@ -24,7 +24,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Workload:
-    """A client takes a conversation's turns in order. The `opening` ones warm the cache, and are timed apart."""
+    """A client takes a conversation's turns in order. The `opening` ones warm the cache, and are not timed."""
 
     conversations: list[list[Turn]]
     max_tokens: int

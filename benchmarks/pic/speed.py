@@ -1,10 +1,10 @@
-"""Us and every peer, interleaved: compression, the first token, decoding, memory, scaling and training."""
+"""Speed and answers side by side, on one document of 8,000 tokens. The parts `speed` and `answers` run apart."""
 
-import argparse
 import platform
+import random
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,31 +12,25 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-import pic_compressor
-from pic_compressor import PicCompressorModel
-from pic_compressor.files import read_text
-from pic_compressor.model.decoder.products import convolve
+from pic_compressor import Memory, MemoryStore, PicCompressorModel
+from pic_compressor.data import Passage, load_passages
+from pic_compressor.model.hub.card_tables import interval
 
-from . import contenders
-from .costs import OTHER_MODELS, Sizes
-from .kvpress_peer import KvPress
-from .llmlingua import LlmLingua
-from .meters import Peak, seconds
+from . import contenders, harness
+from .meters import now, seconds
+from .pages import table
 
 DOCUMENT = Path(__file__).parents[2] / "examples" / "lighthouse_railway.md"
-RATIO = 4
-BATCH, BATCH_TOKENS = 8, 512
-SCALING_TOKENS = 4000
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=pic_compressor.DEFAULT_CHECKPOINT)
-    parser.add_argument("--text", type=Path, default=DOCUMENT, help="repeated as needed")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 2048, 8000])
-    parser.add_argument("--rounds", type=int, default=3, help="for single texts; batches run once")
-    parser.add_argument("--device", default=str(torch.accelerator.current_accelerator(True) or "cpu"))
-    parser.add_argument("--dtype", help="default: float32 on a CPU, else the model's own")
-    parser.add_argument("--kvpress_python", help="the Python of an environment that has kvpress; without it, none")
+TOKENS, RATIO = 8000, 4
+QUESTIONS_EACH = 2  # of a paragraph
+TIMED_QUESTIONS = 7
+WAYS = {
+    "stock": "The whole text, through the stock decoder",
+    "full_text": "The whole text, through our kernels",
+    "memory": "The whole memory",
+    "focus": "The memory with focus, as `ask` reads it",
+    "retrieval": "Retrieved segments, as text",
+}
 
 
 def hardware(model: PicCompressorModel) -> dict[str, Any]:
@@ -52,69 +46,94 @@ def hardware(model: PicCompressorModel) -> dict[str, Any]:
     }
 
 
-def product_rate(model: PicCompressorModel) -> float:
-    """Operations a second: the best of several large products, square and of the model's own shape."""
-    side, config, rates = 2048 if model.device.type == "cpu" else 8192, model.decoder.config, []
-    for inner, outer in ((side, side), (config.hidden_size, config.intermediate_size)):
-        a, b = (torch.randn(rows, inner, device=model.device, dtype=model.dtype) for rows in (side, outer))
-        for product in (torch.nn.functional.linear, convolve) * 3:
-            rates.append(2 * side * inner * outer / seconds(partial(product, a, b)))
-    return max(rates)
-
-
 def excerpt(model: PicCompressorModel, source: str, count: int, row: int = 0) -> str:
     """`count` tokens of `source`, which is repeated as needed. Each row starts at another paragraph."""
     text = "\n\n".join([source] * (count // len(model.layout.ids(source)) + 3)).split("\n\n", row)[-1]
     return text[: model.layout.tokenize(text).starts[count]]
 
 
-def scaling(model: PicCompressorModel, source: str) -> dict[str, Any]:
-    """The long text is timed between runs of the short one."""
-    short, long = (excerpt(model, source, count) for count in (SCALING_TOKENS, 10 * SCALING_TOKENS))
-    sizes: list[int] = []
-    short_times = [seconds(lambda: model.compress(short))]
-    with Peak(model.device) as peak:
-        long_time = seconds(lambda: sizes.append(model.compress(long).nbytes))
-    short_times += [seconds(lambda: model.compress(short)) for _ in range(2)]
-    return {
-        "tokens": [SCALING_TOKENS, 10 * SCALING_TOKENS],
-        "short_seconds": [round(value, 2) for value in short_times],
-        "long_seconds": round(long_time, 2),
-        "time_ratio": round(long_time / statistics.median(short_times), 2),
-        "result_mb": round(sizes[0] / 1e6),
-        "peak_mb_beyond_model_and_result": round((peak.bytes - sizes[0]) / 1e6),
-    }
+def paragraphs(model: PicCompressorModel, source: str, tokens: int) -> list[Passage]:
+    """As many of the first paragraphs as fit in `tokens`, each with a few of its questions."""
+    rng, chosen = random.Random(0), []
+    for passage in load_passages(source, "validation"):
+        if (tokens := tokens - len(model.layout.ids("\n\n" + passage.text))) < 0:
+            break
+        chosen.append(Passage(passage.text, rng.sample(passage.questions, min(QUESTIONS_EACH, len(passage.questions)))))
+    return chosen
+
+
+def indexed(model: PicCompressorModel, text: str) -> MemoryStore:
+    """The store's default search, which here always gives its best segments."""
+    store = MemoryStore(None, model, compress=False, min_score=0)
+    store.add("document", text)
+    return store
+
+
+def ask_retrieved(model: PicCompressorModel, store: MemoryStore, question: str, **options: Any) -> str:
+    return model.ask(question, store.retrieve(question, read="text")[0], **options)
 
 
 @torch.no_grad()
-def run(options: argparse.Namespace, keep: Callable[[dict[str, Any]], None]) -> None:
-    """`keep` is given the results so far, after each length."""
-    model = PicCompressorModel.from_pretrained(options.model, dtype=options.dtype, device_map=options.device)
-    shorten, source = LlmLingua(model.layout.ids, 4, model.dtype, model.device), read_text(options.text)
-    methods: dict[str, Any] = {
-        "plain": lambda texts, ratio: contenders.plain(model, texts),
-        "kv": partial(contenders.pic, model),
-        "LLMLingua-2": partial(contenders.lingua, model, shorten),
-    }
-    if options.kvpress_python:
-        methods["kvpress"] = partial(contenders.kvpress, model, KvPress(options.kvpress_python, model))
-    for measure in methods.values():  # every weight becomes resident, and every first call is paid
-        measure([excerpt(model, source, 128)], 4)
+def speed(model: PicCompressorModel, text: str, questions: Sequence[str]) -> dict[str, dict[str, float]]:
+    def first_token(ask: Callable[..., str]) -> float:
+        return statistics.median(seconds(partial(ask, question, max_new_tokens=1)) for question in questions)
 
-    sizes = Sizes.of(model.decoder.config)
-    result: dict[str, Any] = {"hardware": hardware(model), "product_rates": [], "runs": []}
-    result["kv_operations"] = sizes.compress(RATIO)
-    result["break_even"] = {
-        name: own.break_even(4) for name, own in {model.decoder_name: sizes, **OTHER_MODELS}.items()
+    ids = model.layout.sink + model.layout.ids(text)
+    ways = {"stock": contenders.stock(model, model.embed(ids)), "full_text": contenders.through_reader(model, text)}
+    began, memory = now(), model.compress(text, RATIO)
+    stored = {"prepare": now() - began, "bytes": memory.nbytes}
+    ways["memory"] = contenders.through_reader(model, memory) | stored
+    ways["focus"] = stored | {"first": first_token(partial(model.ask, context=memory))}
+    began, store = now(), indexed(model, text)
+    stored = {"prepare": now() - began, "bytes": store.nbytes}
+    return ways | {"retrieval": stored | {"first": first_token(partial(ask_retrieved, model, store))}}
+
+
+def answers(model: PicCompressorModel, text: str, passages: Sequence[Passage], ways: Sequence[str]) -> dict[str, Any]:
+    questions = [question.text for passage in passages for question in passage.questions]
+    memory: Memory | None = model.compress(text, RATIO) if {"memory", "focus"} & set(ways) else None
+    askers: dict[str, Callable[[], Any]] = {
+        "full_text": lambda: model.ask_many([questions], [text], focus=False)[0],
+        "memory": lambda: model.ask_many([questions], [memory], focus=False)[0],
+        "focus": lambda: model.ask_many([questions], [memory])[0],
+        "retrieval": lambda: map(partial(ask_retrieved, model, indexed(model, text)), questions),
     }
-    result["scaling"] = scaling(model, source)
-    shapes = [(count, 1) for count in options.tokens] + [(n, BATCH) for n in options.tokens if n <= BATCH_TOKENS]
-    for count, batch in tqdm(shapes, desc="Timing"):
-        texts, in_window = [excerpt(model, source, count, row) for row in range(batch)], contenders.fits(model, count)
-        for _ in range(options.rounds if batch == 1 and in_window else 1):
-            result["product_rates"].append(round(product_rate(model)))
-            for name, measure in methods.items():
-                if in_window or name not in ("plain", "kvpress"):
-                    case = {"method": name, "tokens": count, "batch": batch, "ratio": 1 if name == "plain" else RATIO}
-                    result["runs"].append(case | measure(texts, RATIO))
-        keep(result)
+    scores = {}
+    for way in tqdm(ways):
+        given = iter(askers[way]())
+        scores |= harness.scored(passages, {way: [[next(given) for _ in passage.questions] for passage in passages]})
+    return {way: {"f1": score["f1"]} for way, score in scores.items()}
+
+
+def tables() -> dict[str, str]:
+    recorded = harness.recorded("speed")
+    times, scores = recorded["speed"]["ways"], recorded["answers"]
+    rows = [
+        [title, interval(scores[way]["f1"], 0) if way in scores else "", *contenders.cells(times[way], times["stock"])]
+        for way, title in WAYS.items()
+    ]
+    return {"at-length": table(["The decoder reads", "F1", *contenders.HEADER], rows)}
+
+
+def main() -> None:
+    parser = harness.options(__doc__, "speed", harness.XQUAD)
+    parser.add_argument("--tokens", type=int, default=TOKENS)
+    parser.add_argument("--parts", nargs="+", choices=("speed", "answers"), default=("speed", "answers"))
+    parser.add_argument("--ways", nargs="+", choices=list(WAYS)[1:], default=list(WAYS)[1:], help="for the answers")
+    options = parser.parse_args()
+    model = PicCompressorModel.from_pretrained(options.model)
+    stamp, passages = harness.stamp(model), paragraphs(model, options.data, options.tokens)
+    text = "\n\n".join(passage.text for passage in passages)
+    if "speed" in options.parts:
+        questions = [passage.questions[0].text for passage in passages[:: -(-len(passages) // TIMED_QUESTIONS)]]
+        speed(model, excerpt(model, text, 64), questions[:1])  # every first call is paid
+        result = {"hardware": hardware(model), "ways": speed(model, text, questions)}
+        harness.save(options.json, harness.load(options.json) | {"speed": stamp | result})
+    if "answers" in options.parts:
+        sizes = harness.sizes(passages) | {"tokens": len(model.layout.ids(text))}
+        for way, score in answers(model, text, passages, options.ways).items():
+            harness.keep(options.json, "answers", way, stamp | sizes | score)
+
+
+if __name__ == "__main__":
+    main()

@@ -5,25 +5,68 @@ import random
 import pytest
 import torch
 
-from benchmarks.paper import facts, in_context, runs, settings, tables
-from benchmarks.pic import fidelity, harness, llama_cpp_speed, llama_cpp_tables, onednn, peers, peers_tables, strings
+from benchmarks.paper import __main__ as masks
+from benchmarks.paper import facts
+from benchmarks.pic import (
+    answers,
+    contenders,
+    fidelity,
+    harness,
+    llama_cpp_speed,
+    llama_cpp_tables,
+    onednn,
+    pages,
+    peers,
+    peers_tables,
+    reads,
+    strings,
+)
 from pic_compressor.data import Passage, Question
 from pic_compressor.evaluation.metric import words
+from pic_compressor.model.hub.card import current_record
+from pic_compressor.store import Answer
 
 from . import reference, tiny
 
 
-@pytest.mark.parametrize(
-    "solution, number",
-    [("3 + 4 = 7\n#### 1,200\nThen 5", 1200), ("She has 3, so $7.50.", 7.5), ("It is -4 ####", -4), ("None", None)],
-)
-def test_the_final_number_of_a_solution(solution, number):
-    assert in_context.final_number(solution) == number
+def test_a_block_is_filled_once_and_a_missing_one_is_named():
+    page = pages.fill("Before\n<!-- a -->\nold\n<!-- end -->\nAfter", {"a": "new"})
+    assert page == "Before\n<!-- a -->\n\nnew\n\n<!-- end -->\nAfter" == pages.fill(page, {"a": "new"})
+    with pytest.raises(ValueError, match="named b"):
+        pages.fill(page, {"b": ""})
 
 
-def test_steps_are_compared_at_the_lowest_loss_that_both_runs_reach():
-    quick, slow = {"curve": {"0": 4, "10": 2, "20": 1}}, {"curve": {"0": 4, "10": 3, "20": 1.5, "30": 1.6}}
-    assert tables.times_fewer(quick, slow) == pytest.approx(20 / 15) == 1 / tables.times_fewer(slow, quick)
+@pytest.mark.parametrize("confidence, is_withheld", [(None, False), (0.49, True), (0.5, False)])
+def test_an_answer_is_withheld_as_the_store_would(confidence, is_withheld):
+    assert answers.withhold(Answer("1987", confidence=confidence)).declined == is_withheld
+
+
+def test_a_stopped_run_asks_only_what_is_left(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(reads, "cached_assets_path", lambda name: tmp_path)
+    passages, read = [Passage(tiny.text(count), [Question("Where?", ["the mill"])]) for count in (20, 30)], []
+
+    def respond(chunk, contexts):
+        read.extend(chunk)
+        return [[str(len(context))] for context in contexts]
+
+    first = reads.remembered(model, "task", "memory-4", passages[:1], respond)
+    assert reads.remembered(model, "task", "memory-4", passages, respond)[:1] == first and read == passages
+    assert reads.remembered(model, "task", "memory-16", passages[:1], respond) != first
+
+
+def test_replies_that_share_a_context_are_those_of_a_chat(model):
+    memory, questions = model.compress(tiny.text(30)), [Question(text, [""]) for text in ("Where?", "Who built it?")]
+    for question, reply in zip(questions, fidelity.reply(model, [Passage("", questions)], [memory])[0], strict=True):
+        inputs = model.prepare_inputs([{"role": "user", "content": [memory, f"\n\n{question.text}"]}])
+        written = model.generate(**inputs, max_new_tokens=fidelity.REPLY_TOKENS, do_sample=False)
+        assert reply == model.layout.text(written[0, inputs["input_ids"].shape[1] :].tolist())
+
+
+@torch.no_grad()
+def test_every_contender_stores_the_same_text(model):
+    text = tiny.text(30)
+    stock = contenders.stock(model, model.embed(model.layout.sink + model.layout.ids(text)))
+    assert contenders.through_reader(model, text)["bytes"] == stock["bytes"]
 
 
 def test_a_reply_holds_an_answer_only_as_whole_words_in_order():
@@ -46,15 +89,13 @@ def test_forced_tokens_are_hits_just_where_greedy_decoding_writes_them(model):
     assert right.all() and wrong.tolist() == [True] * (len(written) - 1) + [False]
 
 
-def test_runs_of_one_seed_share_their_start_and_differ_by_their_arm(tmp_path, monkeypatch):
+def test_the_two_masks_train_from_one_start(tmp_path, monkeypatch):
     monkeypatch.setattr(facts, "STEPS", 20)
-    setting = settings.Plain(tmp_path)
-    setting.steps, setting.pretraining_steps, setting.measured_every, setting.batch = 4, 2, 2, 2
-    setting.held_out, setting.test = setting.held_out[:2], setting.test[:2]
-    curves = {name: runs.run(setting, arm, 0)["curve"] for name, arm in runs.ARMS.items()}
-    assert runs.run(setting, runs.ARMS["block"], 0)["curve"] == curves["block"] != curves["global"]
-    assert curves["longer"][0] == curves["block"][0] != curves["pre-trained"][0]
-    assert list(curves["longer"]) == [0, 2, 4, 6] and list(curves["pre-trained"]) == [0, 2, 4]
+    facts.train_decoder(tmp_path)
+    models = [masks.train(tmp_path, mask, steps=2, seed=0) for mask in ("block", "block", "global")]
+    block, again, other = (current_record(model)["weights"] for model in models)
+    assert block == again != other
+    assert 0 <= masks.f1(models[0], [facts.passage(random.Random(0))], 16) <= 100
 
 
 def test_a_lead_is_paired_and_an_unfinished_row_is_left_out():

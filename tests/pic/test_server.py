@@ -17,11 +17,11 @@ import openai
 import pytest
 import torch
 
-from benchmarks.pic.serving_soak import KINDS, soak
 from pic_compressor.server import Settings
 from pic_compressor_cli.__main__ import main
 
 from . import tiny
+from .mixed_requests import KINDS, soak
 from .serving import served, wait_until
 
 A, B, C = (tiny.text(130, seed) for seed in range(3))

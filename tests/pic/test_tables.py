@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from benchmarks.pic import table_questions
 from pic_compressor.store.terms import count_terms
 from pic_compressor.tables import find_tables, look_up
+
+from . import table_questions
 
 SHOP = """\
 | Product | Price | Stock | Colour | Supplier |

@@ -1,23 +1,19 @@
-"""Sends `pic-compressor serve` mixed requests, some malformed or dropped, and watches its replies and its memory."""
+"""Sends a server mixed requests, some malformed or dropped, and checks its replies."""
 
 import json
 import random
 import re
 import socket
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
 import httpx
-from tqdm.auto import tqdm
 
-from pic_compressor import PicCompressorModel
-
-from . import harness
-from .serving_clients import CHAT, chat_body, ours, started, stream
-
-CLIENTS, DISTINCT, ROUNDS = 8, 60, 10
+CHAT = "/v1/chat/completions"
+CLIENTS = 8
 WORDS = "the a of and in river bridge 1874 harbour opened north mill copper was by lantern".split()  # noqa: SIM905
 KINDS = {"whole": 5, "streamed": 5, "new text": 3, "malformed": 3, "dropped": 2, "half sent": 1, "file": 1}
 KINDS |= {"responses": 2, "messages": 2, "tool call": 1, "conversation": 1, "embeddings": 1}
@@ -25,6 +21,21 @@ TOOL = {"name": "look", "parameters": {"properties": {"far": {"type": "boolean"}
 WRONG_VALUES: list[Any] = [None, -1, 1e99, "", "x", [], [[]], {}, {"a": 1}, True, 10**30, ["\ud800"]]
 FIELDS = ["messages", "max_tokens", "n", "stop", "ratio", "seed", "logit_bias", "top_p", "top_k", "logprobs", "other"]
 FIELDS += ["tools", "tool_choice", "response_format", "input", "text", "system", "previous_response_id"]
+
+
+def chat_body(parts: Sequence[str], max_tokens: int, **options: Any) -> dict[str, Any]:
+    messages = [{"role": "user", "content": [{"type": "text", "text": part} for part in parts]}]
+    return {"messages": messages, "max_tokens": max_tokens, "temperature": 0, **options}
+
+
+def stream(client: httpx.Client, body: dict[str, Any]) -> Iterator[str]:
+    """The pieces of a reply's text, as they come."""
+    with client.stream("POST", CHAT, json=body | {"stream": True}) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                for choice in json.loads(line.removeprefix("data: "))["choices"]:
+                    if text := choice["delta"].get("content"):
+                        yield text
 
 
 def text(rng: random.Random, words: int) -> str:
@@ -84,7 +95,7 @@ def send(client: httpx.Client, known: list[tuple[dict[str, Any], str]], seed: in
         file = client.post("/v1/files", files={"file": ("a.txt", text(rng, 100))}).raise_for_status().json()
         return kind, client.delete(f"/v1/files/{file['id']}").is_success
     if kind == "dropped":
-        with closing(stream(client, body | {"max_tokens": 100})) as pieces:  # type: ignore[type-var]
+        with closing(stream(client, body | {"max_tokens": 100})) as pieces:
             return kind, reply.startswith(next(pieces, "")[:1])
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{{".encode())
@@ -95,7 +106,7 @@ def gauge(client: httpx.Client, name: str) -> float:
     return sum(map(float, re.findall(rf"(?m)^{name} (\S+)", client.get("/metrics").text)))
 
 
-def soak(client: httpx.Client, count: int, distinct: int = DISTINCT) -> dict[str, Any]:
+def soak(client: httpx.Client, count: int, distinct: int) -> dict[str, Any]:
     rng, known = random.Random(0), []
     documents = [text(rng, 160) for _ in range(12)]
     for seed in range(distinct):
@@ -104,30 +115,10 @@ def soak(client: httpx.Client, count: int, distinct: int = DISTINCT) -> dict[str
         body = chat_body(parts, rng.randint(1, 12), grounded=False) | {"ratio": 4 if len(parts) > 2 else None}
         body |= rng.choice(options)
         known.append((body, whole(client, body)))
-    outcomes: list[tuple[str, bool]] = []
-    resident = []
     with ThreadPoolExecutor(CLIENTS) as clients:
-        for turn in tqdm(range(ROUNDS)):
-            outcomes += clients.map(lambda seed: send(client, known, seed), range(turn, count, ROUNDS))
-            resident.append(round(gauge(client, "process_resident_memory_bytes") / 1e6, 1))
+        outcomes = list(clients.map(lambda seed: send(client, known, seed), range(count)))
     return {
         "kinds": Counter(kind for kind, _ in outcomes),
         "wrong": sum(not is_right for _, is_right in outcomes),
         "server_errors": int(gauge(client, r'pic_requests_total\{status="5.."\}')),
-        "resident_mb": resident,
     }
-
-
-def main() -> None:
-    parser = harness.options(__doc__, "serving", data="unused")
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--cache_size", default="100MB", help="small enough to be full after the first round")
-    options = parser.parse_args()
-    parameters = PicCompressorModel.from_pretrained(options.model).decoder.num_parameters()
-    with started(ours(options.model, "--cache_size", options.cache_size)) as client:
-        result = soak(client, options.requests) | {"decoder_parameters": parameters, "cache_size": options.cache_size}
-    harness.keep(options.json, "soak", "mixed", result)
-
-
-if __name__ == "__main__":
-    main()

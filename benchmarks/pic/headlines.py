@@ -1,0 +1,2 @@
+def headlines() -> dict[str, str]:
+    return {}
