@@ -70,6 +70,7 @@ def make_read(model: PicCompressorModel, name: str) -> Read:
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weight_bits", type=int)
     parser.add_argument("--no_adapter", action="store_true", help="read through the frozen decoder, as peers do")
+    parser.add_argument("--no_value_fit", action="store_true", help="for even memories")
     parser.add_argument("--title", help="what the tables call the checkpoint")
 
 
@@ -77,10 +78,13 @@ def load(options: argparse.Namespace) -> tuple[PicCompressorModel, str]:
     """The model, and its title in the tables."""
     frozen = {"answer_rank": 0, "answer_opening": CALIBRATED_SETTINGS["answer_opening"]} if options.no_adapter else {}
     model = load_checkpoint(options.model, weight_bits=options.weight_bits, **frozen)
+    if options.no_value_fit:
+        model.config.fit_values = False
     remarks = {
         "embeddings": model.config.carrier == "embeddings",
         "no adapter": options.no_adapter,
         "calibrated": all(stage["objective"] == "calibration" for stage in model.record["stages"]),
+        "no value fit": options.no_value_fit,
     }
     words = [harness.short_name(model).removeprefix("SmolLM2-"), *filter(remarks.get, remarks)]
     return model, options.title or ", ".join(words)
@@ -95,6 +99,8 @@ def remembered(
 ) -> list[list[str]]:
     """What `respond` gives for each question in the read `name`. It is kept on disk, so a stopped run goes on."""
     setting = [task, name, current_record(model)["weights"], model.config.decline_threshold, harness.precision(model)]
+    if name.startswith("even"):
+        setting.append(model.config.fit_values)
     file = cached_assets_path("brillm-pic") / f"{'-'.join(map(str, setting))}.json"
     known: dict[str, dict[str, str]] = harness.load(file)  # by text, then by question
     new = [p for p in passages if any(question.text not in known.get(p.text, ()) for question in p.questions)]
