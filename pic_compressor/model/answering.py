@@ -9,7 +9,7 @@ from transformers import PrefixConstrainedLogitsProcessor
 
 from .answer_text import AnswerEnd, AnswerText, Decline, ReaderScores
 from .decoder.branches import Tree, tree_batches
-from .decoder.generation import count_beams, stop_tokens, token_limit
+from .decoder.generation import continue_batch, count_beams, stop_tokens, token_limit
 from .focus import is_long
 from .inputs.layout import INSTRUCTION, QUESTION_LEAD, Content
 from .long_reading import LongReading
@@ -95,11 +95,11 @@ class Asker:
         model = self.model
         rows = [model.layout.context(context) for _, context in jobs]
         trees = [question_tree(model, asked, self.instruction) for asked, _ in jobs]
-        model.reader.check(rows, [tree.height + self.new_tokens for tree in trees])
-        return [answer for batch in tree_batches(rows, trees) for answer in self._decode(rows[batch], trees[batch])]
+        batches = tree_batches(model.reader, rows, trees, self.new_tokens)
+        return [answer for batch in batches for answer in self._decode(rows[batch], trees[batch])]
 
     def _decode(self, rows: Sequence[Any], trees: Sequence[Tree]) -> list[AnswerText]:
-        model, options = self.model, dict(self.options)
+        model, options = self.model, {**self.options, "max_new_tokens": self.new_tokens}
         end = AnswerEnd(model.layout.text, self.instruction, bool(model.config.answer_closing))
         scores = ReaderScores(sum(len(tree.branches) for tree in trees), stop_tokens(model, options))
         processors = [scores, *(options.get("logits_processor") or ())]
@@ -110,7 +110,7 @@ class Asker:
         options["logits_processor"] = processors
         options["stopping_criteria"] = [*(options.get("stopping_criteria") or ()), end]
         answers, limit = [], token_limit(self.new_tokens, options)
-        for number, ids in enumerate(model.continue_trees(rows, trees, self.new_tokens, **options)):
+        for number, ids in enumerate(continue_batch(model, rows, trees, options, is_quoting=self.instruction is None)):
             text, has_ended = end.split(ids)
             is_cut = len(ids) >= limit and not has_ended
             log_probability = scores.log_probability(number, ids, has_stop_token=not (has_ended or is_cut))

@@ -9,8 +9,8 @@ from transformers import Cache, GenerationMixin, PreTrainedTokenizerBase
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .attention.cache import MemoryCache
-from .decoder.branches import Tree, open_trees, tree_batches
-from .decoder.generation import DECODER_OPTIONS, continue_rows, prepare_call
+from .decoder.branches import Tree, tree_batches
+from .decoder.generation import DECODER_OPTIONS, Draft, continue_batch, draft_sources, prepare_call, run_generate
 from .decoder.insertions import Memories, cache_for, repad, unpad
 from .focus import focus_rows
 from .inputs.layout import Part
@@ -100,6 +100,7 @@ class PicCausalLM(PicPreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         memory: Memories = None,
         focus: bool | str = False,
+        draft: Draft = True,
         **options: Any,
     ) -> Any:
         """The stock `generate`, with its sampling, beams and streamers. It returns the prompt and the new tokens.
@@ -107,6 +108,8 @@ class PicCausalLM(PicPreTrainedModel, GenerationMixin):
         Args:
             memory: as for the model itself.
             focus: of long memories, read only the parts that each row's prompt needs, or that this question needs.
+            draft: on a CPU, a reply that copies its prompt is written several tokens a pass, and stays the same.
+                Give the texts of the memories to speed up copying from those too. False turns it off.
             options: those of transformers. To go on, pass an earlier output's `sequences` and its `cache`.
 
         Example:
@@ -121,7 +124,11 @@ class PicCausalLM(PicPreTrainedModel, GenerationMixin):
             if focus and memory is not None:
                 inputs = options.get("inputs_embeds") if input_ids is None else input_ids
                 memory = focus_rows(self.reader, self.config.focus_heads, inputs, attention_mask, memory, focus)
-            return super().generate(input_ids, **prepare_call(self, input_ids, attention_mask, memory, cache, options))
+            call = prepare_call(self, input_ids, attention_mask, memory, cache, options)
+            real = call["attention_mask"].bool().tolist()
+            prompts = unpad(input_ids, real) if options.get("inputs_embeds") is None else [[] for _ in real]
+            sources = draft_sources(self.layout, draft, [[prompt] for prompt in prompts])
+            return run_generate(self, input_ids, call, sources, is_kept=cache is not None)
 
     @property
     def rebuild_id(self) -> int:
@@ -138,17 +145,11 @@ class PicCausalLM(PicPreTrainedModel, GenerationMixin):
         learned = torch.cat([rebuild, self.prompt]).to(words)[(tokens - self.rebuild_id).clamp(min=0)]
         return torch.where(tokens[:, None] < self.rebuild_id, words, learned)
 
-    @torch.no_grad()
     def continue_trees(
         self, contexts: Sequence[Sequence[Part]], trees: Sequence[Tree], max_new_tokens: int, **options: Any
     ) -> list[list[int]]:
         """What the decoder writes after each branch, up to a stop token; greedily, unless `options` say otherwise."""
-        if max_new_tokens < 1:
-            raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        written: list[list[int]] = []
+        options["max_new_tokens"] = max_new_tokens
         with self.reader.refreshed():
-            self.reader.check(contexts, [tree.height + max_new_tokens for tree in trees])
-            for group in tree_batches(contexts, trees):
-                cache, branches = open_trees(self.reader, self.embed, contexts[group], trees[group])
-                written += continue_rows(self, cache, branches, {**options, "max_new_tokens": max_new_tokens})
-        return written
+            batches = tree_batches(self.reader, contexts, trees, max_new_tokens)
+            return [ids for batch in batches for ids in continue_batch(self, contexts[batch], trees[batch], options)]

@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 BATCH_TOKENS = 2048
+ENGLISH = regex.compile(r"\b(the|of|and|to|is|what|how|which|when|where|who|with)\b", regex.IGNORECASE)
 WIDTH = 384  # of every embedder's vectors
 
 
@@ -35,6 +36,11 @@ RANKER = Checkpoint("cross-encoder/ms-marco-MiniLM-L6-v2", "233902d25c440f23af6f
 def is_latin(text: str) -> bool:
     """Whether the English models can read it. To them, all texts in another script look alike."""
     return len(regex.findall(r"\p{Latin}", text)) >= 3 * len(regex.findall(r"[^\p{Latin}\P{L}]", text))
+
+
+def is_english(question: str, texts: Sequence[str]) -> bool:
+    together = " ".join([question, *texts])
+    return is_latin(question) and is_latin(together) and bool(ENGLISH.search(together))
 
 
 class Encoder:

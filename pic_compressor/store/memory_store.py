@@ -154,7 +154,7 @@ class MemoryStore(Collection):
             max_new_tokens: the most that the decoder writes. A sentence or a table's cell is given whole.
             read: "memory", "text", or "mixed": the best segment as text and the others as memories. The default is
                 "memory" for the `selected` form and "mixed" for the others, with a second try from the text if
-                that leaves doubt.
+                that leaves doubt. Texts that are not English are read as text.
             hits: read exactly so many segments, the best last, and no neighbours.
             instruction: a written instruction, for a free reply. That is not checked, and has no confidence.
             where: as in `search`.

@@ -6,6 +6,7 @@ from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from ..tables import find_tables, look_up
 from .documents import Segment
+from .encoders import is_english
 from .segment_memories import SegmentMemories
 
 READS = ("memory", "mixed", "text")
@@ -16,9 +17,12 @@ def check_read(read: str | None) -> None:
         raise ValueError(f"read must be one of {', '.join(READS)}, not {read!r}.")
 
 
-def default_read(model: PicCompressorModel) -> str:
-    """Forms other than `selected` lose more, and a decoder with absolute positions reads one memory at most."""
-    if not model.reader.can_move:
+def default_read(model: PicCompressorModel, texts: Sequence[str]) -> str:
+    """Forms other than `selected` lose more, and so do languages other than English, on which compressors learn.
+
+    A decoder with absolute positions reads one memory at most.
+    """
+    if not (model.reader.can_move and is_english("", texts)):
         return "text"
     return "memory" if model.config.form == "selected" else "mixed"
 
@@ -27,7 +31,8 @@ def lay_out(
     segment_memories: SegmentMemories, segments: list[Segment], question: str, read: str | None, in_runs: bool
 ) -> list[str | Memory]:
     """`segments` come best first. The best stands nearest to the question; `in_runs`, neighbours keep their order."""
-    as_text = {"memory": 0, "mixed": 1, "text": len(segments)}[read or default_read(segment_memories.model)]
+    chosen = read or default_read(segment_memories.model, [segment.text for segment in segments])
+    as_text = {"memory": 0, "mixed": 1, "text": len(segments)}[chosen]
     parts: dict[int, list[str | Memory]] = {}
     rows_read: set[str] = set()
     for rank, segment in enumerate(segments):

@@ -27,6 +27,7 @@ MIN_BUDGET = 128
 MEMORY_SHARE = 1 / 2  # older turns and the document together
 DOCUMENT_SHARE = 1 / 4
 RECENT_SHARE = 1 / 8
+DRAFT_MESSAGES = 8
 
 
 class Chat:
@@ -181,8 +182,17 @@ class Chat:
         found, recalled = self._consult(message, limit)
         if found.answer:
             return found.answer
+        options = {"draft": self._compressed_texts(found), **options}
         reply = write_reply(self.model, self._context(message, found, recalled, limit), limit, options)
         return replace(reply, sources=found.sources)
+
+    def _compressed_texts(self, found: Consultation) -> list[str]:
+        """What a reply is likeliest to copy of the memories that it reads."""
+        texts = [message["content"] for message in self.messages[: self.folded][-DRAFT_MESSAGES:]]
+        if any(isinstance(part, Memory) for part in found.context):
+            whole = [self.document] if isinstance(self.document, str) else []
+            texts += [source.text for source in found.sources] or whole
+        return texts
 
     def send(self, message: str, max_new_tokens: int | None = None, **options: Any) -> str:
         """Reply to `message`, and record the exchange. `answer` then has the reply's quote, and whether it was cut.

@@ -76,9 +76,8 @@ def summarize(
             chats = [[{"role": "user", "content": [context, "\n\n" + instruction]}] for context in contexts]
             inputs = model.prepare_inputs(chats)
             # A penalty would count the text's tokens, which a memory does not have.
-            output = model.generate(
-                **inputs, **greedy_unless_asked(model.generation_config, {"max_new_tokens": max_new_tokens})
-            )
+            options = greedy_unless_asked(model.generation_config, {"max_new_tokens": max_new_tokens})
+            output = model.generate(**inputs, **options, draft=parts if read == "memory" else True)
             for row in output[:, inputs["input_ids"].shape[1] :].tolist():
                 is_cut = model.stop_ids.isdisjoint(row)
                 written.append((tidy(model.layout.text(row), finished=not is_cut), is_cut))

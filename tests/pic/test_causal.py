@@ -72,7 +72,7 @@ def test_generate_goes_on_from_its_cache_and_rereads_nothing(model, memories, mo
     whole, first = (model.generate(ids, memory=memories[0], **steps(count)) for count in (9, 4))
     read, embed = [], model.reader.embed
     monkeypatch.setattr(model.reader, "embed", lambda ids: read.append(len(ids)) or embed(ids))
-    rest = model.generate(first.sequences, cache=first.cache, **steps(5))
+    rest = model.generate(first.sequences, cache=first.cache, draft=False, **steps(5))
     assert read == [1] * 5 and torch.equal(rest.sequences, whole.sequences)
     assert_close(first.logits + rest.logits, whole.logits, **CLOSE)
     with pytest.raises(ValueError, match="cannot be given another"):

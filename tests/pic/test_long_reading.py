@@ -39,7 +39,7 @@ def read(monkeypatch):
 
     def answer(self, jobs):
         answers = []
-        for (question,), context in jobs:
+        for question, context in ((question, context) for asked, context in jobs for question in asked):
             texts.append(" ".join(context))
             year = re.search(r"\d+", question)
             found = re.search(rf"In {year[0] if year else r'190.'} came (\w+)\.", texts[-1])
@@ -71,6 +71,11 @@ def read(monkeypatch):
 def test_what_focus_left_out_is_read(model, memory, read, question, expected):
     assert model.ask(question, memory) == expected
     assert all(any(name in text for text in read) for name in NAMES)
+
+
+def test_questions_that_are_asked_together_get_the_answers_that_they_get_alone(model, memory, read):
+    questions = ["Who came in 1903?", "Who came first?", "Who came in 1950?", "Who came last?", "Who came in 1903?"]
+    assert model.ask_many([questions], [memory]) == [["Elm", "Ash", "", "Fir", "Elm"]]
 
 
 def test_a_question_is_answered_all_the_same_if_it_must_be(model, memory, read):

@@ -14,7 +14,7 @@ import pytest
 import torch
 from transformers import AutoModel
 
-from pic_compressor import MemoryStore
+from pic_compressor import Memory, MemoryStore
 from pic_compressor.store import codec, database
 from pic_compressor.store.terms import count_terms
 
@@ -101,6 +101,11 @@ def test_the_hits_are_read_as_the_caller_says(store, kv):
 def test_nothing_matches(store, question):
     answer = store.ask(question)
     assert answer.declined and answer.sources == [] and answer.text.startswith("Nothing") and len(store) == 3
+
+
+def test_another_language_than_english_is_read_as_text(store):
+    assert {type(part) for part in store.retrieve("中国最长的河是什么？")[0]} == {str}
+    assert {type(part) for part in store.retrieve("中国最长的河是什么？", "memory")[0]} == {Memory}
 
 
 def test_a_weaker_form_reads_its_best_hit_as_text(base, tmp_path):

@@ -34,7 +34,13 @@ class Tree:
         return len(self.stem) + max(map(len, self.branches))
 
 
-def tree_batches(contexts: Sequence[Sequence[Part]], trees: Sequence[Tree]) -> list[slice]:
+def tree_batches(
+    reader: Reader, contexts: Sequence[Sequence[Part]], trees: Sequence[Tree], max_new_tokens: int
+) -> list[slice]:
+    """The runs of trees that are continued together. If any would pass the window, all are refused first."""
+    if max_new_tokens < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+    reader.check(contexts, [tree.height + max_new_tokens for tree in trees])
     sizes = [sum(map(len, [*parts, *tree.branches])) for parts, tree in zip(contexts, trees, strict=True)]
     return list(batches(sizes, BATCH_POSITIONS))
 

@@ -1,15 +1,19 @@
-"""Settings for the stock `generate`, which is the only decoding loop."""
+"""Settings for the stock `generate`, through which all decoding goes."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, GenerationMixin, StopStringCriteria
 
-from ..attention.cache import MemoryCache
+from ..inputs.layout import Layout, Part
+from .branches import Tree, open_trees
+from .drafting import Drafter
 from .insertions import Memories, cache_for, count_positions, pad_left, unpad
+from .sampling_loop import SamplingLoop
 
 if TYPE_CHECKING:
     from ..causal_lm import PicCausalLM
@@ -34,6 +38,14 @@ GREEDY: dict[str, Any] = {
 }
 # These need the decoder's own attention and cache.
 DECODER_OPTIONS = ("position_ids", "output_attentions", "cache_implementation", "past_key_values")
+# These need one of transformers' own loops, as beams do.
+STOCK_LOOP_OPTIONS = (
+    *("assistant_model", "assistant_early_exit", "is_assistant", "prompt_lookup_num_tokens", "use_mtp"),
+    *("constraints", "custom_generate", "dola_layers", "force_words_ids", "penalty_alpha"),
+    *("output_attentions", "output_hidden_states", "prefill_chunk_size", "synced_gpus", "token_healing"),
+)
+
+Draft = bool | str | Sequence[str]  # whether to draft, or texts to draft from beside those that are read
 
 
 def prepare_call(
@@ -44,7 +56,7 @@ def prepare_call(
     cache: Any,
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    """The stock `generate`'s keyword arguments, with a cache that holds the memory."""
+    """The stock `generate`'s keyword arguments, with a cache that holds the memory, and the mask of the prompts."""
     chosen = partial(setting, model.generation_config, options)
     inputs = input_ids if options.get("inputs_embeds") is None else options["inputs_embeds"]
     if inputs is None:
@@ -71,18 +83,55 @@ def prepare_call(
         with torch.no_grad():
             model.reader.read(cache, [[] for _ in cache.rows], keep=0)  # what comes before the prompt, once
         cache.batch_repeat_interleave(copies)
-    is_steady = (chosen("num_beams") or 1) == 1 and not chosen("disable_compile")  # beams move the cache at each step
-    cache.planned = new_tokens if is_steady else 0
+    cache.may_compile = not chosen("disable_compile")
     needed = {"use_cache": True, "cache_implementation": None}
     changes = {name: value for name, value in needed.items() if chosen(name) not in (None, value)}
-    tokenizer = {"tokenizer": model.tokenizer} if chosen("stop_strings") else {}
-    return {**tokenizer, **options, **changes, "attention_mask": mask.long(), "cache": cache}
+    if stop_strings := chosen("stop_strings"):  # generate() keeps the tokenizer from a custom loop's criteria
+        criterion = StopStringCriteria(options.get("tokenizer") or model.tokenizer, stop_strings)
+        changes |= {"stop_strings": None, "stopping_criteria": [criterion, *(options.get("stopping_criteria") or ())]}
+    return {**options, **changes, "attention_mask": mask.long(), "cache": cache}
 
 
-def continue_rows(
-    model: "PicCausalLM", cache: MemoryCache, prompts: list[Tensor], options: dict[str, Any]
+def run_generate(
+    model: "PicCausalLM",
+    input_ids: Tensor | None,
+    call: dict[str, Any],
+    sources: Sequence[Sequence[list[int]]],
+    is_kept: bool = False,
+    is_quoting: bool = False,
+) -> Any:
+    """The stock `generate` on a prepared `call`, in `SamplingLoop` where that can serve it.
+
+    Args:
+        sources: for each prompt, the ids from which its reply is drafted; or nothing, for no drafts.
+        is_kept: the caller may go on from the cache.
+    """
+    chosen = partial(setting, model.generation_config, call)
+    is_wrapped = model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model)
+    if (chosen("num_beams") or 1) == 1 and not (is_wrapped or any(map(chosen, STOCK_LOOP_OPTIONS))):
+        drafters = [Drafter(ids, is_quoting) for ids in sources for _ in range(chosen("num_return_sequences") or 1)]
+        loop = SamplingLoop(drafters, call.get("streamer"), is_kept or bool(chosen("return_dict_in_generate")))
+        call = {**call, "custom_generate": loop}
+    return GenerationMixin.generate(model, input_ids, **call)
+
+
+def draft_sources(layout: Layout, draft: Draft, rows: Sequence[Sequence[list[int]]]) -> list[list[list[int]]]:
+    """For each row, the texts of `draft` and then the ids that it has read. Nothing, if `draft` is False."""
+    if draft is False:
+        return []
+    texts = list(map(layout.ids, [] if draft is True else [draft] if isinstance(draft, str) else draft))
+    return [[*texts, *row] for row in rows]
+
+
+@torch.no_grad()
+def continue_batch(
+    model: "PicCausalLM",
+    contexts: Sequence[Sequence[Part]],
+    trees: Sequence[Tree],
+    options: dict[str, Any],
+    is_quoting: bool = False,
 ) -> list[list[int]]:
-    """The tokens that follow each row's embeddings, up to a stop token; greedily, unless `options` say otherwise."""
+    """The tokens that follow each branch, up to a stop token; greedily, unless `options` say otherwise."""
     if asked := options.get("generation_config"):  # generate() would warn of a config beside other settings
         limit = token_limit(options["max_new_tokens"], options)
         fields = {name: value for name, value in asked.to_diff_dict().items() if name != "transformers_version"}
@@ -91,14 +140,18 @@ def continue_rows(
     chosen = partial(setting, model.generation_config, options)
     if (chosen("num_return_sequences") or 1) > 1 or options.get("return_dict_in_generate"):
         raise ValueError("An answer is one text. For several, or for scores, call generate().")
-    stops = stop_tokens(model, options)
-    criteria = StoppingCriteriaList(options.get("stopping_criteria") or ())
-    if (chosen("num_beams") or 1) == 1:
-        criteria.append(SpareFinished(cache, stops))
-    embeddings, mask = pad_left(prompts)
-    ending = {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
-    options = {**options, **ending, "stopping_criteria": criteria, "return_dict_in_generate": False}
-    rows = model.generate(inputs_embeds=embeddings, attention_mask=mask, cache=cache, **options).tolist()
+    read = [
+        [[token for token in branch if token < model.rebuild_id], *(x for x in parts if isinstance(x, list)), []]
+        for parts, tree in zip(contexts, trees, strict=True)
+        for branch in tree.branches
+    ]
+    sources = draft_sources(model.layout, options.pop("draft", True), read)
+    cache, prompts = open_trees(model.reader, model.embed, contexts, trees)
+    (embeddings, mask), stops = pad_left(prompts), stop_tokens(model, options)
+    options |= {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
+    options |= {"inputs_embeds": embeddings, "return_dict_in_generate": False}
+    call = prepare_call(model, None, mask, None, cache, options)
+    rows = run_generate(model, None, call, sources, is_quoting=is_quoting).tolist()
     return [list(takewhile(lambda token: token not in stops, row)) for row in rows]
 
 
@@ -136,14 +189,3 @@ def greedy_unless_asked(config: GenerationConfig, options: dict[str, Any]) -> di
     asked = options.get("generation_config")
     steering = [name for name, value in GREEDY.items() if getattr(config, name, None) not in (None, value)]
     return {name: GREEDY[name] for name in steering if getattr(asked, name, None) is None} | options
-
-
-class SpareFinished(StoppingCriteria):
-    """Stops nothing. `generate` feeds padding to rows that have ended, and this tells the cache to skip it."""
-
-    def __init__(self, cache: MemoryCache, stop_ids: set[int]) -> None:
-        self.cache, self.stop_ids = cache, stop_ids
-
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        self.cache.finish([token in self.stop_ids for token in input_ids[:, -1].tolist()])
-        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)

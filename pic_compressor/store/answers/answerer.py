@@ -8,9 +8,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...model.memory.memory import Memory
 from ...tables import Lookup, look_up
+from ..encoders import is_english
 from ..reading import check_read, default_read, fit, lay_out
 from ..search import Filter, Match, Searcher
 from ..segment_memories import SegmentMemories
@@ -18,7 +20,7 @@ from .answer import NO_MATCH, NOT_SURE, Answer
 from .blocks import find_blocks
 from .candidates import Candidate, from_passage, from_rows, read_passages, without_reader
 from .questions import ACROSS, Form, Question
-from .ranking import Passage, Ranking, in_document_order, is_english
+from .ranking import Passage, Ranking, in_document_order
 
 TABLE_DOCUMENTS = 8  # in which rows are looked up
 SEGMENTS, LIST_SEGMENTS = 4, 12  # whose blocks are ranked
@@ -128,7 +130,8 @@ class Answerer:
     ) -> Candidate:
         """A memory stands for a whole segment, so the reader may find a span in any block of that."""
         held = [match for match in matches if _holds_any(match, close)]
-        read = request.read or ("text" if any(passage.block.row for passage in close) else default_read(self.model))
+        has_rows, texts = any(passage.block.row for passage in close), [match.segment.text for match in held]
+        read = request.read or ("text" if has_rows else default_read(self.model, texts))
         if read != "text":
             within = [passage for passage in ranked if any(map(passage.is_in, held))]
             context = self._lay_out(request, held, read)
@@ -149,7 +152,8 @@ class Answerer:
         return fit(self.model, context, request.room or self.model.window // 2)
 
     def _free_reply(self, request: Request, context: Sequence[str | Memory], closest: Candidate) -> Candidate:
-        reply = self.model.ask(request.question.text, context, request.max_new_tokens, request.instruction, focus=False)
+        options: dict[str, Any] = {"focus": False, "draft": [source.text for source in closest.sources]}
+        reply = self.model.ask(request.question.text, context, request.max_new_tokens, request.instruction, **options)
         return replace(closest, text=str(reply), signs={}, is_cut=reply.is_cut)
 
 

@@ -1,19 +1,17 @@
 """Orders blocks, or their sentences, by how well they answer a question."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 import torch
 
-from ..encoders import is_latin, load_ranker
+from ..encoders import load_ranker
 from ..search import RANKER_WEIGHT, Match
 from ..terms import count_terms
 from .blocks import Block
 from .questions import Question
 
-ENGLISH = re.compile(r"\b(the|of|and|to|is|what|how|which|when|where|who|with)\b", re.IGNORECASE)
 ALL_TERMS = 12.0  # in the ranker's logits, what it is worth to have all of the question's terms
 SEARCH_SHARE = 0.3  # how much a segment's own evidence counts towards its blocks
 
@@ -74,9 +72,3 @@ class Ranking:
 
 def in_document_order(passages: Sequence[Passage]) -> list[Passage]:
     return sorted(passages, key=lambda passage: (passage.block.match.segment.document_id, passage.start))
-
-
-def is_english(question: str, texts: Sequence[str]) -> bool:
-    """Whether the cross-encoder can judge them."""
-    together = " ".join([question, *texts])
-    return is_latin(question) and is_latin(together) and bool(ENGLISH.search(together))

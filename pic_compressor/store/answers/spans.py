@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import regex
 import torch
@@ -74,8 +75,8 @@ def read_span(
     max_new_tokens: int,
 ) -> AnswerText:
     """The reader's answer from `context`, which stands for `passages`. It always answers, and says how surely."""
-    constraint = SpanConstraint(model, passages)
-    return model.ask(question, context, max_new_tokens, focus=False, decline=False, logits_processor=[constraint])
+    options: dict[str, Any] = {"logits_processor": [SpanConstraint(model, passages)], "draft": passages}
+    return model.ask(question, context, max_new_tokens, focus=False, decline=False, **options)
 
 
 def locate(answer: str, text: str, is_cut: bool = False) -> tuple[int, int] | None:
