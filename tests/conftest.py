@@ -4,12 +4,15 @@ import sys
 import tempfile
 
 import pytest
+import torch
 
 from .loopback_hub import LoopbackHub
 
 # Tests' calibrations and answers stay out of the user's cache. The Hub's client reads this when it is imported.
 ASSETS = tempfile.TemporaryDirectory()
 os.environ["HF_ASSETS_CACHE"] = ASSETS.name
+if not torch.cuda.is_available():  # Triton reads this when it is imported, which transformers may do
+    os.environ["TRITON_INTERPRET"] = "1"
 BLOCK_PACKAGES = "import sys; sys.modules.update(pic_compressor=None, modeling_brillm_cs=None, _brillm_pic=None)\n"
 
 

@@ -1,7 +1,7 @@
-"""Faster ways to run the decoders that they know: Numba kernels on a CPU, and replayed steps on a GPU."""
+"""Faster ways to run the decoders that they know: Numba's kernels on a CPU, and Triton's on a GPU."""
 
 from ..model.decoder.backend import BACKENDS
 from .cpu import cpu_kernels
-from .cuda_steps import CudaSteps
+from .gpu import gpu_kernels
 
-BACKENDS += [cpu_kernels, CudaSteps]
+BACKENDS += [cpu_kernels, gpu_kernels]

@@ -108,7 +108,6 @@ class MemoryCache(Cache):
         self.rows, self.shared, self.length = rows, shared, 0
         self.decoder = decoder  # the id() of the one that fills it
         self.positions = torch.empty(len(rows), 0, device=device)  # of the own columns; infinite for padding
-        self.planned = 0  # how many more steps of one token a row may follow, for which a backend can prepare
         self.adapter: Factors | None = None  # acts on every token that is read from now on
 
     @property
@@ -126,7 +125,6 @@ class MemoryCache(Cache):
         """Memories and their cells never change, so a copy shares them."""
         twin = copy.copy(self)
         twin.rows, twin.layers = list(self.rows), [TokenLayer() for _ in self.layers]
-        twin.planned = 0
         for copied, layer in zip(twin.layers, self.layers, strict=True):
             if layer.keys is not None:
                 copied.hold(layer.keys.clone(), layer.values.clone())

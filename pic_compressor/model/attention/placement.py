@@ -1,6 +1,5 @@
 """Lays the cells of kv memories out in pages, and turns their keys to where they stand."""
 
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
@@ -22,29 +21,6 @@ PAGES_EACH = 8  # that a head fills on average, of which the last is half empty
 POOL_SLOTS = 8192  # that a device places at a time, so that it never holds the cells of all contexts twice
 
 Placed = Sequence[tuple[int, Memory]]  # one context's memories, each after the position at which it starts
-
-
-class LastPlaced:
-    """Keeps the cells that were placed last, while their memories live, so that the next question need not wait."""
-
-    def __init__(self) -> None:
-        self._entry: tuple[object, Shared] | None = None
-
-    def cells(self, contexts: Sequence[Placed], architecture: Architecture) -> Shared:
-        slots = [memory.slots for placed in contexts for _, memory in placed]
-        key = None
-        if not torch.is_inference_mode_enabled() and not any(x.requires_grad or x.is_inference() for x in slots):
-            memories = [[(at, weakref.ref(memory, self._forget)) for at, memory in placed] for placed in contexts]
-            key = memories, [tensor._version for tensor in slots]
-            if (entry := self._entry) and entry[0] == key:
-                return entry[1]
-        self._entry = entry = None  # the old cells go before the new ones come
-        shared = place(contexts, architecture)
-        self._entry = (key, shared) if key else None
-        return shared
-
-    def _forget(self, _: object) -> None:
-        self._entry = None
 
 
 def place(contexts: Sequence[Placed], architecture: Architecture) -> Shared:

@@ -1,6 +1,8 @@
 """One pass of new tokens through a decoder, reading and filling a cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +14,18 @@ from ..attention.recurrent import Restarts
 
 Observer = Callable[[int, Tensor, Tensor], None]  # a layer's number, its input, and that input as its attention gets it
 Adapter = Callable[[str, Tensor, Tensor], Tensor]  # a projection's output, from its path, input and plain output
+
+may_compile = ContextVar("may_compile", default=True)  # whether a GPU may compile passes, and record them
+
+
+@contextmanager
+def compiling_unless(is_disabled: bool | None) -> Iterator[None]:
+    """Applies `generate`'s `disable_compile` to all of this thread's passes within."""
+    token = may_compile.set(may_compile.get() and not is_disabled)
+    try:
+        yield
+    finally:
+        may_compile.reset(token)
 
 
 @dataclass(eq=False)
