@@ -1,6 +1,6 @@
 # The embeddings checkpoint. Train the two prompt recipes first, or pass --prompt_from kv for the shipped prompt.
 # It also took 2,128 English Wikipedia articles: give such text as --text_data and --rarity_data.
-# On GPUs, start it with torchrun, and raise --max_steps and --per_device_train_batch_size: see docs/pic-embeddings.md.
+# On GPUs, start it with torchrun, and raise --max_steps and --per_device_train_batch_size: see docs/pic-training.md.
 base: HuggingFaceTB/SmolLM2-135M-Instruct
 base_revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
 carrier: embeddings

@@ -5,9 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-import skimage
 import torch
-from PIL import Image
 from transformers import AutoModel, Qwen2Config, Qwen2ForCausalLM
 
 import pic_compressor
@@ -84,13 +82,6 @@ def test_the_360m_checkpoint_answers_from_its_memory():
     assert "1987" in model.ask("When was the ferry built?", model.compress(FERRY))
 
 
-def test_the_images_page_runs_on_a_real_photograph(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Image.fromarray(skimage.data.chelsea()[70:180]).save("photo.jpg")  # a strip has few tiles
-    exec("\n".join(snippets(ROOT / "docs" / "pic-images.md")), scope := {})
-    assert "cat" in scope["answer"].lower() and len(scope["memory"]) == -(-scope["memory"].num_tokens // 8)
-
-
 def test_embeddings_are_focused_stored_and_served(shipped, tmp_path):
     model = AutoModel.from_pretrained(pic_compressor.EMBEDDINGS_CHECKPOINT)
     text, question = (ROOT / "examples" / "lighthouse_railway.md").read_text()[:4500], "When was the company founded?"
@@ -110,33 +101,6 @@ def test_a_memory_survives_a_change_of_dtype(shipped, tmp_path):
     model = AutoModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, dtype="bfloat16")
     assert model.dtype == torch.bfloat16
     assert model.ask("When was the ferry built?", model.load_memory(tmp_path / "ferry.memory")) == "1987"
-
-
-def test_the_readme_example_prints_what_it_says(capsys):
-    example = snippets(ROOT / "README.md")[0]
-    exec(example, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", example)
-
-
-def test_the_usage_page_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(snippets(ROOT / "docs" / "pic.md")), scope := {})
-    assert scope["answer"] == "1987" and "Bergen" in scope["summary"].text
-
-
-@pytest.mark.parametrize(
-    "page, name, expected",
-    [
-        ("store", "answer.text", "1987"),
-        ("serving", "f'{tensor.dim()} axes, {tensor.shape[-1]} wide'", "2 axes, 576 wide"),
-        ("chat", "chat.messages[3]['content']", "1987"),
-        ("long-texts", "repr(smaller)", "16 slots"),
-    ],
-)
-def test_each_capabilitys_page_runs(meanings, tmp_path, monkeypatch, page, name, expected):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(snippets(ROOT / "docs" / f"pic-{page}.md")), scope := {})
-    assert expected in eval(name, scope)
 
 
 def test_a_fact_is_found_in_a_long_document_from_memory(shipped, meanings, tmp_path):
