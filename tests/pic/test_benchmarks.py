@@ -11,13 +11,10 @@ from benchmarks.pic import (
     answers,
     contenders,
     fidelity,
-    harness,
     llama_cpp_speed,
     llama_cpp_tables,
     onednn,
     pages,
-    peers,
-    peers_tables,
     reads,
     strings,
 )
@@ -96,36 +93,6 @@ def test_the_two_masks_train_from_one_start(tmp_path, monkeypatch):
     block, again, other = (current_record(model)["weights"] for model in models)
     assert block == again != other
     assert 0 <= masks.f1(models[0], [facts.passage(random.Random(0))], 16) <= 100
-
-
-def test_a_lead_is_paired_and_an_unfinished_row_is_left_out():
-    lines = {"full_text": ["100 50", "10"], "kv 4": ["90 40", "0"], "KVzip 4": ["95 45", "5"], "KVgrad 4": ["0 0"]}
-    rows = {name: {"f1": own, "bytes": 80} for name, own in lines.items()}
-    timed = {"seconds": {"full_text": 2, "KVzip 4": 5}}
-    found = peers_tables.figures({"rows": rows, "documents": 2, "tokens": 10, "time": timed})
-    assert list(found) == ["full_text", "kv 4", "KVzip 4"]
-    assert found["KVzip 4"]["lead"] == {"mean": -5, "low": -5, "high": -5}
-    assert (found["KVzip 4"]["bytes"], found["KVzip 4"]["time"]) == (8, 2.5)
-
-
-def test_peers_go_on_from_where_they_stopped_and_start_again_when_chosen(model, tmp_path, monkeypatch):
-    passages = [Passage(tiny.text(count), [Question("Where?", ["the mill"])]) for count in (20, 30)]
-    methods, file, asked = peers.Methods(model, ""), tmp_path / "peers.json", []
-    outcomes = methods.outcomes
-    monkeypatch.setattr(peers, "ROWS", {"kv": peers.ROWS["kv"]})
-    monkeypatch.setattr(methods, "outcomes", lambda method, own: asked.extend(own) or outcomes(method, own))
-    peers.quality(methods, passages, None, file)
-    whole, stopped = harness.load(file), harness.load(file)
-    peers.quality(methods, passages, None, file)
-    assert asked == passages and whole["rows"]["kv 4"]["bytes"] > whole["rows"]["kv 16"]["bytes"] > 0
-
-    for row in stopped["rows"].values():
-        row["f1"].pop()
-    harness.save(file, stopped)
-    peers.quality(methods, passages, ["kv"], file)
-    assert asked[2:] == passages[1:]
-    peers.quality(methods, passages, ["kv"], file)
-    assert asked[3:] == passages and harness.load(file) == whole
 
 
 def test_llama_cpp_gets_its_quickest_setting_for_each_figure():
