@@ -1,31 +1,57 @@
-"""KVzip, KVgrad and a 4-bit cache, in kvpress's environment.
+"""KVzip, KVgrad and a 4-bit cache, read by stock transformers. kvpress needs an older one, so this runs beside it.
 
-These presses evict nothing: they list, for a batch of one, the cells that attention is to ignore. The lists are turned
-into attention masks here, so that one pass reads every question at every ratio.
+These presses evict nothing: they score cells, and have attention ignore the lowest of all layers and heads. Here one
+scoring serves every ratio, and the cells that are kept are gathered, so that all questions share one copy of them.
 """
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache as cached
 from importlib.metadata import version
 from typing import Any
 
 import torch
 from kvpress import KVgradPress, KVzipPress
 from torch import Tensor
-from transformers import AutoTokenizer, DynamicCache, QuantizedCache
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, DynamicCache, QuantizedCache
+from transformers.masking_utils import eager_mask
 
 from . import onednn
-from .kvpress_worker import Worker
 from .meters import now
 from .workers import serve
 
-PRESSES = {"KVzip": KVzipPress, "KVgrad": KVgradPress}
 BITS, GROUP = 4, 64
 NUMBER_BYTES = 2
-STEM = -1
+
+Cells = list[list[tuple[Tensor, Tensor]]]  # by layer and head: keys and values, (tokens, head size)
+
+
+class Scoring:
+    """Ends a press where it would evict, with its `scores`: (layers, kv heads, tokens)."""
+
+    score_val: Tensor
+
+    def compress_post(self, model: Any) -> None:
+        self.scores = self.score_val[:, 0].float()
+
+
+class KVzip(Scoring, KVzipPress): ...
+
+
+class KVgrad(Scoring, KVgradPress): ...
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, context: Cells, **_: Any
+) -> tuple[Tensor, None]:
+    """Each row attends to the `context`, and to its own tokens under the mask."""
+    outputs = []
+    for head, queries in enumerate((scaling * query).chunk(key.shape[1], dim=1)):
+        keys, values = context[module.layer_idx][head]
+        logits = torch.cat([queries @ keys.T, queries @ key[:, head, None].mT + mask], dim=-1)
+        weights = logits.softmax(dim=-1, dtype=torch.float32).to(query.dtype)
+        outputs.append(weights[..., : len(keys)] @ values + weights[..., len(keys) :] @ value[:, head, None])
+    return torch.cat(outputs, dim=1).transpose(1, 2), None
 
 
 def padded(cells: Tensor, multiple: int) -> Tensor:
@@ -33,144 +59,92 @@ def padded(cells: Tensor, multiple: int) -> Tensor:
     return torch.cat([cells, cells[:, :, -1:].expand(-1, -1, -cells.shape[2] % multiple, -1)], dim=2)
 
 
-class PeersWorker(Worker):
-    def __init__(self, **setting: Any) -> None:
-        super().__init__(**setting)
+class Worker:
+    """`sink` counts the template's opening tokens, which are kept exactly. `learned` follow the vocabulary."""
+
+    def __init__(self, name: str, revision: str | None, dtype: str, device: str, sink: int, learned: list) -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype).to(device)
+        self.sink, words = sink, self.model.get_input_embeddings().weight
+        self.embeddings = torch.cat([words, torch.tensor(learned).to(words)])
         onednn.pack(self.model)
 
     def versions(self) -> dict[str, str]:
         return {name: version(name) for name in ("kvpress", "transformers", "hqq")}
 
-    def read(self, context: list[int], cache: DynamicCache) -> None:
+    def prefill(self, context: list[int]) -> DynamicCache:
+        self.model.set_attn_implementation("sdpa")
+        cache = DynamicCache()
         self.model.model(input_ids=torch.tensor([context], device=self.model.device), past_key_values=cache)
+        return cache
 
-    def all_cells(self, length: int) -> Tensor:
-        shape = self.model.config.num_hidden_layers, self.model.config.num_key_value_heads, length
-        return torch.ones(shape, dtype=torch.bool, device=self.model.device)
-
-    def take_kept(self, length: int) -> Tensor:
-        """(layers, kv heads, tokens): the cells that a press has spared. Its own masking is turned off."""
-        kept = self.all_cells(length)
-        for own, layer in zip(kept, self.model.model.layers, strict=True):
-            _, heads, tokens = layer.self_attn.masked_key_indices
-            own[heads, tokens] = False
-            layer.self_attn.masked_key_indices = None
-        return kept
-
-    def press(self, name: str, context: list[int], cache: DynamicCache, ratios: list[float]) -> tuple[Tensor, float]:
-        """The cells kept at each ratio from one scoring, and the seconds: the sink's, and as many as a memory has."""
-        press, length, kept = PRESSES[name](0.5, n_sink=self.sink), len(context), []
-        evict = press.compress_post
-
-        def evict_at_each_ratio(model: Any) -> None:
-            if press.prefix_length != self.sink:
-                raise ValueError(f"kvpress finds a prefix of {press.prefix_length} tokens, not {self.sink}.")
-            for ratio in ratios:
-                dropped = length - self.sink - math.ceil((length - self.sink) / ratio)
-                press.compression_ratio = dropped / length + 0.5 / press.score_val.numel()  # which rounds down
-                evict(model)
-                kept.append(self.take_kept(length))
-
-        press.compress_post = evict_at_each_ratio
+    def press(self, method: str, context: list[int], sizes: list[float]) -> list[tuple[Cells, int]]:
+        """For each size, in tokens' worth of cells, the sink and the best cells, and the bytes of those."""
+        press = {"KVzip": KVzip, "KVgrad": KVgrad}[method](0.5, n_sink=self.sink)
         with press(self.model):
-            start = now()
-            self.read(context, cache)
-        return torch.stack(kept), now() - start
+            press.prefix_length = self.sink  # kvpress does not know of a checkpoint's own system prompt
+            cache = self.prefill(context)
+        press.scores[..., : self.sink] = math.inf
+        ranks = press.scores.flatten().argsort(descending=True).argsort().view_as(press.scores)
+        heads, cell_bytes = ranks.shape[:2].numel(), 2 * cache.layers[0].keys.shape[-1] * NUMBER_BYTES
+        counts = [math.ceil(size * heads) for size in sizes]
+        return [(gather(cache, ranks < count + self.sink * heads), count * cell_bytes) for count in counts]
 
-    def quantize(self, cache: DynamicCache) -> QuantizedCache:
-        """All but the sink. Keys are grouped along the tokens, as in KIVI, since their outliers keep to channels."""
+    def quantize(self, context: list[int]) -> tuple[Cells, int]:
+        """Keys are grouped along the tokens, as in KIVI, since their outliers keep to channels."""
+        cache, size = self.prefill(context), 0
         packed = QuantizedCache("hqq", self.model.config, BITS, axis_key=1, axis_value=1, q_group_size=GROUP)
-        for index, layer in enumerate(cache.layers):
+        for index, (layer, stored) in enumerate(zip(cache.layers, packed.layers, strict=True)):
             keys, values = layer.keys[:, :, self.sink :], layer.values[:, :, self.sink :]
             packed.update(padded(keys, GROUP).mT, padded(values, 2), index)  # HQQ packs groups in pairs
-        return packed
+            for place, codes in ((keys.mT, stored._quantized_keys), (values, stored._quantized_values)):
+                place.copy_(stored._dequantize(codes)[..., : place.shape[-2], : place.shape[-1]])
+                size += place.numel() * BITS // 8 + NUMBER_BYTES * (
+                    codes[1]["scale"].numel() + codes[1]["zero"].numel()
+                )
+        return [list(zip(layer.keys[0], layer.values[0], strict=True)) for layer in cache.layers], size
 
-    def restore(self, packed: QuantizedCache, cache: DynamicCache) -> int:
-        """Puts what is left of the keys and values in their place, and counts codes, scales and zeros in bytes."""
-        size = 0
-        for source, layer in zip(packed.layers, cache.layers, strict=True):
-            keys, values = layer.keys[:, :, self.sink :].mT, layer.values[:, :, self.sink :]
-            for place, codes in ((keys, source._quantized_keys), (values, source._quantized_values)):
-                place.copy_(source._dequantize(codes)[..., : place.shape[-2], : place.shape[-1]])
-                size += place.numel() * BITS // 8 + NUMBER_BYTES * sum(codes[1][n].numel() for n in ("scale", "zero"))
-        return size
+    def write(self, context: Cells, start: int, prompts: list[list[int]], limits: list[int], stops: list[int]) -> list:
+        """The greedy reply to each prompt, which begins at the position `start`."""
+        self.model.set_attn_implementation("shared_context")
+        ids = pad_sequence(list(map(torch.tensor, prompts)), True, -1, "left").to(self.model.device)
+        is_real, cache, rows = ids >= 0, DynamicCache(), list(range(len(prompts)))
+        replies: list[list[int]] = [[] for _ in prompts]
+        while rows:
+            positions = start - 1 + is_real.cumsum(dim=1)[:, -ids.shape[1] :]
+            given = {"inputs_embeds": self.embeddings[ids], "position_ids": positions, "attention_mask": is_real}
+            ids = self.model(**given, past_key_values=cache, logits_to_keep=1, context=context).logits.argmax(dim=-1)
+            going = []
+            for at, (row, token) in enumerate(zip(rows, ids[:, 0].tolist(), strict=True)):
+                if token not in stops:
+                    replies[row].append(token)
+                    going += [at] if len(replies[row]) < limits[row] else []
+            cache.batch_select_indices(going)
+            rows, ids = [rows[at] for at in going], ids[going]
+            is_real = torch.nn.functional.pad(is_real[going], (0, 1), value=True)
+        return replies
 
-    def compress(self, method: str, context: list[int], ratios: list[float]) -> tuple[Any, Tensor, list[int], float]:
-        """The cache; the cells kept and their bytes without the sink, at each ratio; and the seconds."""
-        cache = DynamicCache()
-        if method in PRESSES:
-            kept, seconds = self.press(method, context, cache, ratios)
-        else:
-            kept, start = self.all_cells(len(context))[None], now()
-            self.read(context, cache)
-            packed = self.quantize(cache) if method == "quantized" else None
-            seconds = now() - start
-            if packed is not None:
-                return cache, kept, [self.restore(packed, cache)], seconds
-        cell_bytes = 2 * cache.layers[0].keys.shape[-1] * NUMBER_BYTES
-        return cache, kept, [cell_bytes * int(own[..., self.sink :].sum()) for own in kept], seconds
-
-    def seconds(self, method: str, context: list[int], ratio: float) -> float:
-        return self.compress(method, context, [ratio])[-1]
-
-    @contextmanager
-    def masked(self, kept: Tensor, among_new: Tensor) -> Iterator[None]:
-        """Queries see `kept` (queries, layers, kv heads, tokens) of the context, and `among_new` of what follows."""
-
-        def give_mask(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            cells = kept[:, module.layer_idx].transpose(0, 1).repeat_interleave(module.num_key_value_groups, dim=0)
-            return args, kwargs | {"attention_mask": torch.cat([cells, among_new.expand(len(cells), -1, -1)], -1)[None]}
-
-        hooks = [
-            own.self_attn.register_forward_pre_hook(give_mask, with_kwargs=True) for own in self.model.model.layers
+    def ask(self, method: str, context: list[int], sizes: list[float], **questions: Any) -> list[dict[str, Any]]:
+        if (getattr(self.model.config, "sliding_window", None) or math.inf) < len(context):
+            raise ValueError("The peers take no decoder whose sliding window is shorter than the text.")
+        start = now()
+        caches = [self.quantize(context)] if method == "quantized" else self.press(method, context, sizes)
+        seconds = now() - start
+        return [
+            {"replies": self.write(cells, len(context), **questions), "size": size, "seconds": seconds}
+            for cells, size in caches
         ]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
 
-    def write(
-        self,
-        cache: DynamicCache,
-        kept: Tensor,
-        stem: list[int],
-        branches: list[list[int]],
-        stops: list[int],
-        limit: int,
-    ) -> list[list[list[int]]]:
-        """Greedy answers to each branch from each of `kept`, side by side in one sequence."""
-        new, ends = [], []  # a token is its (variant, branch, position, id)
-        for variant in range(len(kept)):
-            new += [(variant, STEM, at, token) for at, token in enumerate(stem)]
-            for branch, ids in enumerate(branches):
-                new += [(variant, branch, at, token) for at, token in enumerate(ids, len(stem))]
-                ends.append(len(new) - 1)
-        answers: list[list[list[int]]] = [[[] for _ in branches] for _ in kept]
-        history: list[tuple[int, int, int, int]] = []
-        for _ in range(limit):
-            history += new
-            queries, keys = (torch.tensor(own, device=kept.device).T for own in (new, history))
-            on_path = (keys[1] == STEM) | (keys[1] == queries[1, :, None])
-            visible = on_path & (keys[0] == queries[0, :, None]) & (keys[2] <= queries[2, :, None])
-            given = {"inputs_embeds": self.embed(queries[3:]), "position_ids": kept.shape[-1] + queries[2:3]}
-            with self.masked(kept[queries[0]], visible):
-                hidden = self.model.model(**given, past_key_values=cache).last_hidden_state
-            chosen = zip(ends, self.model.lm_head(hidden[0, ends]).argmax(dim=-1).tolist(), strict=True)
-            new = [(new[end][0], new[end][1], new[end][2] + 1, token) for end, token in chosen if token not in stops]
-            for variant, branch, _, token in new:
-                answers[variant][branch].append(token)
-            if not (ends := list(range(len(new)))):
-                break
-        return answers
 
-    def ask(self, method: str, context: list[int], ratios: list[float], **questions: Any) -> dict[str, Any]:
-        cache, kept, sizes, _ = self.compress(method, context, ratios)
-        return {"answers": self.write(cache, kept, **questions), "bytes": sizes}
+def gather(cache: DynamicCache, kept: Tensor) -> Cells:
+    return [
+        [(layer.keys[0, head, tokens], layer.values[0, head, tokens]) for head, tokens in enumerate(heads)]
+        for layer, heads in zip(cache.layers, kept, strict=True)
+    ]
 
 
 if __name__ == "__main__":
     logging.getLogger("kvpress").setLevel(logging.ERROR)  # each new press warns of its cost
-    AutoTokenizer.from_pretrained = cached(AutoTokenizer.from_pretrained)  # and would load the tokenizer again
+    AttentionInterface.register("shared_context", attend)
+    AttentionMaskInterface.register("shared_context", eager_mask)
     with torch.no_grad():
-        serve(PeersWorker)
+        serve(Worker)
