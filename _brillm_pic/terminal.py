@@ -4,6 +4,8 @@ import logging
 import re
 import sys
 
+from .progress import line_cleared
+
 # Control characters but for tab and newline, the marks that reorder a line, and the bytes of names that are not UTF-8.
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -26,8 +28,9 @@ def show(result: str, end: str = "\n") -> None:
 
 def say(*lines: str) -> None:
     """Messages, on standard error. Each stays one line, so that a file's name cannot pose as another message."""
-    for line in lines:
-        print(printable(line).replace("\n", "\\n"), file=sys.stderr, flush=True)
+    with line_cleared():
+        for line in lines:
+            print(printable(line).replace("\n", "\\n"), file=sys.stderr, flush=True)
 
 
 class Warnings(logging.Handler):

@@ -18,6 +18,7 @@ import simple_parsing
 from simple_parsing.wrappers import DataclassWrapper
 
 from _brillm_pic.flags import Parser, recipe_flags
+from _brillm_pic.progress import working
 from _brillm_pic.terminal import Warnings, say
 
 from .options import COMMANDS
@@ -28,7 +29,10 @@ EXTRAS = {  # for each command, the modules that it needs and the extra that bri
     "serve": dict.fromkeys(["fastapi", "uvicorn", "python_multipart", "prometheus_client", "llguidance"], "serve"),
     "inspect": {"matplotlib": "plots"},
 }
-PATHS = ("files", "file", "document", "store", "output", "history", "data", "json", "cache", "output_dir", "model")
+PATHS = (
+    *("files", "file", "document", "store", "history", "data", "model"),
+    *("output", "json", "cache", "output_dir", "engine_folder"),
+)
 
 
 class CommandParser(Parser, simple_parsing.ArgumentParser):
@@ -93,7 +97,8 @@ def import_command(name: str) -> ModuleType:
         return importlib.import_module(f"{__package__}.{name}")
     gc.disable()
     try:
-        return importlib.import_module(f"{__package__}.{name}")
+        with working("Importing PyTorch and transformers"):
+            return importlib.import_module(f"{__package__}.{name}")
     finally:
         gc.freeze()
         gc.enable()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from _brillm_pic.progress import working
 from _brillm_pic.terminal import printable, say, show
 from pic_compressor import Chat, Memory, MemoryStore, PicCompressorModel
 from pic_compressor.files import Document
@@ -32,7 +33,8 @@ SPAN_TOKENS, REPLY_TOKENS = 32, 128
 def run(options: AskOptions) -> None:
     if options.min_confidence is not None and not 0 <= options.min_confidence <= 1:
         raise ValueError(f"--min_confidence must be from 0 to 1, not {options.min_confidence}.")
-    answer = ask_folder(options) if any(Path(name).is_dir() for name in options.files) else ask_files(options)
+    with working("Answering"):
+        answer = ask_folder(options) if any(Path(name).is_dir() for name in options.files) else ask_files(options)
     if options.json:
         show_json(answer)
     else:

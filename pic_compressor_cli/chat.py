@@ -2,8 +2,10 @@
 
 import sys
 from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
 
+from _brillm_pic.progress import working
 from _brillm_pic.terminal import say, show
 from pic_compressor import Chat, Memory, MemoryStore
 from pic_compressor.model.hub.saving import claim
@@ -79,7 +81,9 @@ def is_about(chat: Chat, name: str) -> bool:
 def reply(chat: Chat, message: str, options: ChatOptions) -> None:
     try:
         with closing(chat.stream(message, options.max_new_tokens)) as pieces:
-            for piece in pieces:
+            with working("Answering"):
+                first = next(pieces, "")
+            for piece in chain([first], pieces):
                 show("" if options.json else piece, end="")
     except KeyboardInterrupt:
         say("", "(dropped)")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from _brillm_pic.progress import working
 from pic_compressor import Memory, PicCompressorConfig, PicCompressorModel
 from pic_compressor.files import Document, load_stream, noted_text, shown
 from pic_compressor.formats.images import is_image_file, load_image
@@ -44,7 +45,8 @@ def load_model(options: ModelOptions, inputs: Sequence[Any] = ()) -> PicCompress
     name = options.model
     if name == "auto":
         name = made_with(options, "smolvlm-256m" if any(map(is_image, inputs)) else "kv")
-    return load_checkpoint(name, dtype=options.dtype, device_map=device, weight_bits=options.weight_bits)
+    with working("Loading the model"):
+        return load_checkpoint(name, dtype=options.dtype, device_map=device, weight_bits=options.weight_bits)
 
 
 def is_safetensors(header: bytes) -> bool:

@@ -9,7 +9,7 @@ from transformers import PrefixConstrainedLogitsProcessor
 
 from .answer_text import AnswerEnd, AnswerText, Decline, ReaderScores
 from .decoder.branches import Tree, tree_batches
-from .decoder.generation import continue_batch, count_beams, stop_tokens, token_limit
+from .decoder.generation import continue_batch, count_beams, decoding, stop_tokens, token_limit
 from .focus import is_long
 from .inputs.layout import INSTRUCTION, QUESTION_LEAD, Content
 from .long_reading import LongReading
@@ -65,11 +65,12 @@ class Asker:
             raise ValueError("Each context needs a list of at least one question.")
         jobs = list(zip(questions, contexts, strict=True))
         are_long = [focus and is_long(self.model.config.focus_heads, context) for context in contexts]
-        short = iter(self.read([job for job, long in zip(jobs, are_long, strict=True) if not long]))
-        return [
-            LongReading(self, context).answer(asked) if long else [next(short) for _ in asked]
-            for (asked, context), long in zip(jobs, are_long, strict=True)
-        ]
+        with decoding(self.model, self.options):
+            short = iter(self.read([job for job, long in zip(jobs, are_long, strict=True) if not long]))
+            return [
+                LongReading(self, context).answer(asked) if long else [next(short) for _ in asked]
+                for (asked, context), long in zip(jobs, are_long, strict=True)
+            ]
 
     def quietly(self, decline: bool) -> "Asker":
         """For readings that may not be the last word, and so are not streamed."""

@@ -10,7 +10,15 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .attention.cache import MemoryCache
 from .decoder.branches import Tree, tree_batches
-from .decoder.generation import DECODER_OPTIONS, Draft, continue_batch, draft_sources, prepare_call, run_generate
+from .decoder.generation import (
+    DECODER_OPTIONS,
+    Draft,
+    continue_batch,
+    decoding,
+    draft_sources,
+    prepare_call,
+    run_generate,
+)
 from .decoder.insertions import Memories, cache_for, repad, unpad
 from .focus import focus_rows
 from .inputs.layout import Part
@@ -120,7 +128,7 @@ class PicCausalLM(PicPreTrainedModel, GenerationMixin):
         needs_decoder = cache is not None or any(options.get(name) is not None for name in DECODER_OPTIONS)
         if needs_decoder and memory is None and not isinstance(cache, MemoryCache):
             return self.decoder.generate(input_ids, attention_mask=attention_mask, cache=cache, **options)
-        with self.reader.refreshed():
+        with decoding(self, options):
             if focus and memory is not None:
                 inputs = options.get("inputs_embeds") if input_ids is None else input_ids
                 memory = focus_rows(self.reader, self.config.focus_heads, inputs, attention_mask, memory, focus)
@@ -150,6 +158,6 @@ class PicCausalLM(PicPreTrainedModel, GenerationMixin):
     ) -> list[list[int]]:
         """What the decoder writes after each branch, up to a stop token; greedily, unless `options` say otherwise."""
         options["max_new_tokens"] = max_new_tokens
-        with self.reader.refreshed():
+        with decoding(self, options):
             batches = tree_batches(self.reader, contexts, trees, max_new_tokens)
             return [ids for batch in batches for ids in continue_batch(self, contexts[batch], trees[batch], options)]

@@ -1,6 +1,5 @@
 """The small models that compare a question with a text: a sentence embedder, and a cross-encoder that ranks."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +8,12 @@ from typing import Any
 import numpy as np
 import regex
 import torch
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from tokenizers import Tokenizer
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers.utils import cached_file
+
+from _brillm_pic.progress import working
 
 BATCH_TOKENS = 2048
 ENGLISH = regex.compile(r"\b(the|of|and|to|is|what|how|which|when|where|who|with)\b", regex.IGNORECASE)
@@ -44,35 +48,39 @@ def is_english(question: str, texts: Sequence[str]) -> bool:
 
 
 class Encoder:
+    truncation = "longest_first"
+
     def __init__(self, checkpoint: Checkpoint, auto_class: Any, device: torch.device) -> None:
+        name, revision = checkpoint.name, checkpoint.revision
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(checkpoint.name, revision=checkpoint.revision)
-            self.model = auto_class.from_pretrained(checkpoint.name, revision=checkpoint.revision).to(device).eval()
+            with working(f"Loading {name}"):
+                # AutoTokenizer gives the same tokens, and takes longer to load than the model does.
+                self.tokenizer = Tokenizer.from_file(cached_file(name, "tokenizer.json", revision=revision))
+                self.model = auto_class.from_pretrained(name, revision=revision).to(device).eval()
         except OSError as error:
             raise OSError(
-                f"Searching by meaning needs {checkpoint.name}, which could not be loaded. To search by words alone, "
+                f"Searching by meaning needs {name}, which could not be loaded. To search by words alone, "
                 f'give the store embedder="none", or `index --embedder none`. The cause: {error}'
             ) from error
         self.window = checkpoint.window
-        self._lock = threading.Lock()  # a call changes the tokenizer's settings
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(self.window, strategy=self.truncation)
 
-    def _read(self, *texts: list[str]) -> Iterator[tuple[list[int], Any, torch.Tensor]]:
+    def _read(self, texts: Sequence[str | tuple[str, str]]) -> Iterator[tuple[list[int], Any, torch.Tensor]]:
         """Batches of windows: the text that each is of, the model's output, and the mask. No token is left out."""
-        with self._lock:
-            options = {"max_length": self.window, "return_overflowing_tokens": True}
-            windows = self.tokenizer(*texts, truncation="only_second" if len(texts) > 1 else True, **options)
-        owners = windows.pop("overflow_to_sample_mapping")
-        order = sorted(range(len(owners)), key=lambda at: -len(windows["input_ids"][at]))
-        while order:
-            longest = len(windows["input_ids"][order[0]])
-            alike = order[: max(1, BATCH_TOKENS // longest)]
-            batch = [at for at in alike if len(windows["input_ids"][at]) >= 0.9 * longest]  # padding is wasted work
-            order = order[len(batch) :]
-            rows = {name: [values[at] for at in batch] for name, values in windows.items()}
-            inputs = self.tokenizer.pad(rows, return_tensors="pt", verbose=False).to(self.model.device)
+        encodings = enumerate(self.tokenizer.encode_batch(texts))
+        windows = [(owner, window) for owner, first in encodings for window in (first, *first.overflowing)]
+        windows.sort(key=lambda owned: -len(owned[1]))
+        while windows:
+            longest = len(windows[0][1])
+            alike = windows[: max(1, BATCH_TOKENS // longest)]
+            batch = [(owner, window) for owner, window in alike if len(window) >= 0.9 * longest]  # padding is wasted
+            windows = windows[len(batch) :]
+            rows = [torch.tensor([window.ids, window.type_ids, window.attention_mask]).T for _, window in batch]
+            ids, types, mask = pad_sequence(rows, batch_first=True).to(self.model.device).unbind(dim=2)
             with torch.inference_mode():
-                output = self.model(**inputs)
-            yield [owners[at] for at in batch], output, inputs["attention_mask"]
+                output = self.model(input_ids=ids, token_type_ids=types, attention_mask=mask)
+            yield [owner for owner, _ in batch], output, mask
 
 
 class Embedder(Encoder):
@@ -85,14 +93,16 @@ class Embedder(Encoder):
 
 
 class Ranker(Encoder):
+    truncation = "only_second"
+
     def __call__(self, question: str, texts: Sequence[str]) -> np.ndarray:
         """(texts,): the logit that each text, in its best window, answers `question`."""
-        with self._lock:
-            offsets = self.tokenizer(question, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        first = self.tokenizer.encode("", question, add_special_tokens=False)
+        offsets = [offset for window in (first, *first.overflowing) for offset in window.offsets]
         # Of a long message it reads the end, where the request usually is.
-        start, _ = (offsets["offset_mapping"] or [(0, 0)])[-self.window // 4 :][0]
+        start, _ = (offsets or [(0, 0)])[-self.window // 4 :][0]
         logits = np.full(len(texts), -np.inf, np.float32)
-        for owners, output, _ in self._read([question[start:]] * len(texts), list(texts)):
+        for owners, output, _ in self._read([(question[start:], text) for text in texts]):
             np.maximum.at(logits, owners, output.logits[:, 0].float().cpu().numpy())
         return logits
 

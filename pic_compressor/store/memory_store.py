@@ -4,6 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from _brillm_pic.progress import working
+
 from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from .answers.answer import Answer
@@ -72,7 +74,8 @@ class MemoryStore(Collection):
             if not 0 <= threshold <= 1:
                 raise ValueError(f"{name} must be from 0 to 1, not {threshold}.")
         self.min_score, self.min_confidence = min_score, min_confidence
-        wanted = maker_of(model) | {name: value for name, value in {"ratio": ratio, "bits": bits}.items() if value}
+        with working("Identifying the model"):
+            wanted = maker_of(model) | {name: value for name, value in {"ratio": ratio, "bits": bits}.items() if value}
         initial = {"ratio": model.config.ratio, "bits": 8, "budget": None, "cache": CACHE_BYTES, "build": 0} | wanted
         initial["embedder"] = embedder or (DEFAULT_EMBEDDER if retriever is None else "none")
         folder = None if path is None else Path(path)

@@ -9,6 +9,8 @@ from itertools import accumulate
 
 from tqdm.auto import tqdm
 
+from _brillm_pic.progress import working
+
 from ..model.memory.memory import Memory
 from ..model.modeling_pic import PicCompressorModel
 from .codec import decode, encode
@@ -67,7 +69,8 @@ class SegmentMemories:
         starts = range(0, len(segments), BATCH_SEGMENTS)
         for at in tqdm(starts, desc="Compressing", delay=3, leave=False, disable=len(starts) < 2 or None):
             batch = segments[at : at + BATCH_SEGMENTS]
-            memories = self.model.compressor.compress([s.text for s in batch], [s.slots for s in batch])
+            with working("Compressing passages"):
+                memories = self.model.compressor.compress([s.text for s in batch], [s.slots for s in batch])
             for segment, memory in zip(batch, memories, strict=True):
                 memory.check_decoder(self.settings["decoder"], self.settings["fingerprint"])
                 encoded[segment.id] = encode(memory, self.settings["bits"])

@@ -22,9 +22,17 @@ def ending_loops(sampling: Sampling) -> Sampling:
 
 
 def chat_job(
-    chats: Chats, request: ChatRequest, cache: ContentCache, store: MemoryStore | None = None, insist: bool = False
+    chats: Chats,
+    request: ChatRequest,
+    cache: ContentCache,
+    store: MemoryStore | None = None,
+    insist: bool = False,
+    reads_text: bool = False,
 ) -> tuple[Job, Consultation | None]:
-    """The job, and what was found in `store`. With `insist`, every question is taken to be about its documents."""
+    """The job, and what was found in `store`. With `insist`, every question is taken to be about its documents.
+
+    `reads_text` gives the store's passages as text, for an engine that cannot load its ragged memories.
+    """
     request = replace(request, sampling=ending_loops(request.sampling))
     job, last = chats.job(request, cache), request.messages[-1]
     texts = [
@@ -34,7 +42,7 @@ def chat_job(
     if store is None or last["role"] != "user" or not texts[-1]["content"].strip():
         return job, None
     # The store's memories have its own ratio. For any other, its passages are content like the request's.
-    read = None if request.ratio is None else "text"
+    read = "text" if reads_text or request.ratio is not None else None
     found = consult(store, texts, insist=insist, read=read, max_summary_tokens=MAX_SUMMARY_TOKENS)
     needs_decoder = chats.may_call(request) or request.schema is not None or request.reply_start
     if found.answer is not None and not needs_decoder:

@@ -5,12 +5,11 @@ from .documents import (
     AskOptions,
     ChatOptions,
     CompressOptions,
-    ExportOptions,
     IndexOptions,
     InspectOptions,
     SummarizeOptions,
 )
-from .serving import ServeOptions
+from .serving import ExportOptions, ServeOptions
 from .training import EvaluateOptions, TrainOptions
 
 COMMANDS: dict[str, type] = {

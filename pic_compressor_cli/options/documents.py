@@ -101,17 +101,6 @@ class SummarizeOptions(ModelOptions):
 
 
 @dataclass(kw_only=True)
-class ExportOptions(ModelOptions):
-    """Write documents' memories and a question as the tensor that vLLM takes as prompt_embeds."""
-
-    model: str = option("an embeddings checkpoint's folder or Hub id", "embeddings")
-    files: list[str] = option("documents or saved memories; - is standard input", MISSING, metavar="FILES", nargs="+")
-    question: str = option("what to ask", MISSING, metavar="QUESTION")
-    output: str = option("the safetensors file to write", "prompt.safetensors", short=["-o"])
-    instruction: str | None = option("a written instruction, in place of the task prompt that asks for a short span")
-
-
-@dataclass(kw_only=True)
 class InspectOptions(ModelOptions):
     """Draw a text's mask and its slots' similarities, and print each slot's text and what the decoder rebuilds.
 

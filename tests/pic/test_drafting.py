@@ -1,4 +1,4 @@
-"""The decoding loop and its drafts, against transformers' own loop."""
+"""The decoding loop and its drafts, against transformers' own loop; and the task prompt that is kept."""
 
 import copy
 import random
@@ -12,6 +12,7 @@ from pic_compressor.model.decoder import drafting
 from pic_compressor.model.decoder.drafting import Drafter, propose
 
 from . import tiny
+from .test_answer_adapter import adapt
 
 CLOSE = dict(atol=2e-4, rtol=2e-4)
 STOCK_LOOP = dict(prefill_chunk_size=10_000)
@@ -136,3 +137,22 @@ def test_a_hook_on_the_model_sees_every_step(model):
     with model.register_forward_hook(lambda *_: calls.append(1)):
         model.generate(torch.tensor([[9, 40]]), max_new_tokens=4, min_new_tokens=4)
     assert len(calls) == 4
+
+
+@pytest.mark.parametrize("instruction", [None, "Be brief."])
+def test_a_memorys_next_question_skips_the_task_prompt_until_anything_changes(base, instruction):
+    model = adapt(tiny.make_model(base))
+    memory = model.compress(tiny.text(30))
+
+    def ask(context):
+        before = model.reader.layer_passes
+        answer = model.ask("Who?", context, 3, instruction, decline=False, draft=False)
+        return answer.log_probability, model.reader.layer_passes - before
+
+    for weight in (model.answer_adapter.up[0], model.prompt):
+        ask(memory)
+        weight.data.mul_(2)
+        (first, _), (second, skipping), (expected, reading) = ask(memory), ask(memory), ask(copy.copy(memory))
+        assert [first, second] == pytest.approx([expected] * 2, abs=1e-4) and skipping < reading
+    ask(memory)
+    assert ask(["a", memory])[0] == pytest.approx(ask(["a", copy.copy(memory)])[0], abs=1e-4)

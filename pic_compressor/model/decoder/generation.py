@@ -1,6 +1,7 @@
 """Settings for the stock `generate`, through which all decoding goes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,8 @@ from ..inputs.layout import Layout, Part
 from .branches import Tree, open_trees
 from .drafting import Drafter
 from .insertions import Memories, cache_for, count_positions, pad_left, unpad
+from .last_stem import reusing_stem
+from .passes import compiling_unless
 from .sampling_loop import SamplingLoop
 
 if TYPE_CHECKING:
@@ -46,6 +49,13 @@ STOCK_LOOP_OPTIONS = (
 )
 
 Draft = bool | str | Sequence[str]  # whether to draft, or texts to draft from beside those that are read
+
+
+@contextmanager
+def decoding(model: "PicCausalLM", options: dict[str, Any]) -> Iterator[None]:
+    """Around a whole call, which looks at the weights once, and may ask that nothing be compiled."""
+    with model.reader.refreshed(), compiling_unless(setting(model.generation_config, options, "disable_compile")):
+        yield
 
 
 def prepare_call(
@@ -83,7 +93,6 @@ def prepare_call(
         with torch.no_grad():
             model.reader.read(cache, [[] for _ in cache.rows], keep=0)  # what comes before the prompt, once
         cache.batch_repeat_interleave(copies)
-    cache.may_compile = not chosen("disable_compile")
     needed = {"use_cache": True, "cache_implementation": None}
     changes = {name: value for name, value in needed.items() if chosen(name) not in (None, value)}
     if stop_strings := chosen("stop_strings"):  # generate() keeps the tokenizer from a custom loop's criteria
@@ -150,8 +159,9 @@ def continue_batch(
     (embeddings, mask), stops = pad_left(prompts), stop_tokens(model, options)
     options |= {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
     options |= {"inputs_embeds": embeddings, "return_dict_in_generate": False}
-    call = prepare_call(model, None, mask, None, cache, options)
-    rows = run_generate(model, None, call, sources, is_quoting=is_quoting).tolist()
+    with reusing_stem(model.reader, cache):
+        call = prepare_call(model, None, mask, None, cache, options)
+        rows = run_generate(model, None, call, sources, is_quoting=is_quoting).tolist()
     return [list(takewhile(lambda token: token not in stops, row)) for row in rows]
 
 

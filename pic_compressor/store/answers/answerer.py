@@ -8,7 +8,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+
+from _brillm_pic.progress import working
 
 from ...model.memory.memory import Memory
 from ...tables import Lookup, look_up
@@ -60,7 +61,9 @@ class Answerer:
         check_read(request.read)
         if request.max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {request.max_new_tokens}.")
-        if (best := self.best(request)) is None:
+        with working("Searching"):
+            best = self.best(request)
+        if best is None:
             return Answer(NO_MATCH, confidence=0.0, declined=True)
         score = best.sources[0].score
         if not best.text or (best.signs and best.confidence < request.min_confidence):
@@ -152,8 +155,11 @@ class Answerer:
         return fit(self.model, context, request.room or self.model.window // 2)
 
     def _free_reply(self, request: Request, context: Sequence[str | Memory], closest: Candidate) -> Candidate:
-        options: dict[str, Any] = {"focus": False, "draft": [source.text for source in closest.sources]}
-        reply = self.model.ask(request.question.text, context, request.max_new_tokens, request.instruction, **options)
+        question, texts = request.question.text, [source.text for source in closest.sources]
+        with working("Writing a reply"):
+            reply = self.model.ask(
+                question, context, request.max_new_tokens, request.instruction, focus=False, draft=texts
+            )
         return replace(closest, text=str(reply), signs={}, is_cut=reply.is_cut)
 
 

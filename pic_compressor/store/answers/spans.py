@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from _brillm_pic.progress import working
+
 from ...model.answer_text import AnswerText
 from ...model.memory.memory import Memory
 from ...model.modeling_pic import PicCompressorModel
@@ -76,7 +78,8 @@ def read_span(
 ) -> AnswerText:
     """The reader's answer from `context`, which stands for `passages`. It always answers, and says how surely."""
     options: dict[str, Any] = {"logits_processor": [SpanConstraint(model, passages)], "draft": passages}
-    return model.ask(question, context, max_new_tokens, focus=False, decline=False, **options)
+    with working("Reading the passages"):
+        return model.ask(question, context, max_new_tokens, focus=False, decline=False, **options)
 
 
 def locate(answer: str, text: str, is_cut: bool = False) -> tuple[int, int] | None:
