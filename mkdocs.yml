@@ -31,6 +31,7 @@ plugins:
               warn_unknown_params: false  # a class's docstring may list its fields as arguments
             docstring_section_style: list
             filters: ["!^_"]
+            group_by_category: false
             heading_level: 3
             inherited_members: true
             members_order: source
