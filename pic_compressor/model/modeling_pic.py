@@ -19,6 +19,7 @@ from .decoder.branches import Tree
 from .decoder.insertions import to_inputs
 from .decoder.loading import check_options, open_readers
 from .excerpts import Focus
+from .export import export_inputs
 from .focus import focus_contexts
 from .hub.card import TEMPLATE_NAME
 from .inputs.segments import Tokens, count_slots
@@ -229,6 +230,26 @@ class PicCompressorModel(PicCausalLM):
         chats = [messages] if not messages or isinstance(messages[0], Mapping) else messages
         rows = [self.layout.chat(c, add_generation_prompt=add_generation_prompt, **template_options) for c in chats]
         return to_inputs(rows, self.tokenizer.pad_token_id or 0, self.device)
+
+    def export_inputs(
+        self, messages: Sequence[Any], add_generation_prompt: bool = True, **template_options: Any
+    ) -> BatchFeature:
+        """`input_ids`, `attention_mask` and a stock `DynamicCache` as `cache`, for the plain decoder's `generate`.
+
+        The cache holds the chat up to its last memory, whose slots have placeholders among the ids. `generate` adds to
+        the cache, so the inputs serve one call.
+
+        Args:
+            messages: as for `prepare_inputs`. Each kv memory must have been compressed with `even=True`.
+            template_options: for `apply_chat_template`, such as `tools`.
+
+        Example:
+            >>> memory = model.compress(text, even=True)
+            >>> inputs = model.export_inputs([{"role": "user", "content": [memory, " Who signed it?"]}])
+            >>> model.decoder.generate(**inputs, max_new_tokens=32)
+        """
+        with self.reader.refreshed():
+            return export_inputs(self.reader, messages, add_generation_prompt=add_generation_prompt, **template_options)
 
     def question_tree(self, questions: Sequence[str], instruction: str | None = None) -> Tree:
         """What follows a context: the prompt, then each question up to where its answer starts."""

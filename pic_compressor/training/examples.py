@@ -79,14 +79,22 @@ class PicCollator:
 
 @dataclass
 class Mix:
-    """What each example draws from, evenly: repeat a value to make it likelier."""
+    """What each example draws from, evenly: repeat a value to make it likelier.
+
+    Args:
+        ratios: at which contexts are compressed. 0 reads the text.
+        group_sizes: how many neighbouring passages make one context.
+        planted: the share of passages that get random strings, and questions on them.
+        even: the share of an `AnswerStream`'s memories whose heads are even.
+        plain: the share of them that are also read without the answer adapter, and distilled.
+    """
 
     ratios: Sequence[float] = (4,)
-    group_sizes: Sequence[int] = (1,)  # how many neighbouring passages make one context
+    group_sizes: Sequence[int] = (1,)
     seed: int = 0
-    planted: float = 0  # the share of passages that get random strings, and questions on them
-    even: float = 0.2  # the share of the answers objective's memories whose heads are even
-    plain: float = 0.4  # the share of them that are also read without the answer adapter, and distilled
+    planted: float = 0
+    even: float = 0.2
+    plain: float = 0.4
 
     def __post_init__(self) -> None:
         if not self.ratios or any(not ratio >= 1 and ratio != AS_TEXT for ratio in self.ratios):

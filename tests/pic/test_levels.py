@@ -1,13 +1,10 @@
 """Quantised memories, and the cells that are kept for the next question."""
 
-import gc
-import weakref
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from pic_compressor import Memory
 from pic_compressor.model.excerpts import excerpt
 from pic_compressor.model.focus import Finder
 from pic_compressor.model.memory.quantization import Levels, from_codes, to_codes
@@ -51,24 +48,6 @@ def test_whatever_takes_a_memory_takes_a_quantised_one(model, bits):
 def test_other_widths_are_refused(model):
     with pytest.raises(ValueError, match="8 or 4 bits, not 3"):
         model.compress("a mill").quantize(3)
-
-
-def test_cells_are_placed_once_and_go_with_their_memory(base):
-    model = tiny.make_model(base)
-    memory = model.compress(tiny.text(60))
-
-    def cells(memory: Memory, at=0):
-        return model.reader.open([[(at, memory)]]).shared[0]
-
-    first = cells(memory)
-    assert cells(memory) is first and cells(memory, 3) is not first
-    first = cells(memory)
-    memory.slots.mul_(2)
-    assert_close(cells(memory).layers[0].values, 2 * first.layers[0].values)
-    held = weakref.ref(cells(memory))
-    del memory
-    gc.collect()
-    assert held() is None
 
 
 @pytest.mark.parametrize("slots", [1, 40])

@@ -122,6 +122,7 @@ class Memory(Portable):
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the decoder reads: the slots, with their routes and scales."""
         beside = [*(self.routes.tensors if self.routes else ()), *(self.levels.tensors.values() if self.levels else ())]
         uncompressed = [*self.state.values(), *([] if self.recent is None else [self.recent])]
         return sum(tensor.nbytes for tensor in (self.slots, *beside, *uncompressed))
@@ -266,6 +267,7 @@ class Memory(Portable):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Memory":
+        """Read what `save` wrote. `model.load_memory` also checks that it is for that model's decoder."""
         tensors, facts = read_tensors(path, "memory", MEMORY_VERSION)
         try:
             memory = cls.from_tensors(tensors, int(facts["num_tokens"]), facts["decoder"], facts["fingerprint"])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..attention.cache import MemoryCache
 from ..attention.packing import Packing
 from ..attention.transfers import send
 from ..inputs.segments import Segment
@@ -20,11 +21,15 @@ RMS_EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class Preceding:
-    """What a segment is given of its text so far: the last slots, the recurrent state, and the number of tokens."""
+    """What a segment is given of its text so far: the last slots, the recurrent state, and the number of tokens.
+
+    Where segments are written at once, it is given the last tokens themselves, as `overlap`, in place of slots.
+    """
 
     memory: Memory | None = None
     state: RecurrentState = field(default_factory=dict)
     tokens: int = 0
+    overlap: list[int] = field(default_factory=list)
 
 
 class SegmentBatch:
@@ -44,6 +49,7 @@ class SegmentBatch:
         self.segments, self.preceding = segments, preceding or [Preceding()] * len(segments)
         self.even = even  # whether every head keeps as many cells
         self.is_exact = is_exact  # whether the oracle scores the cells
+        self.frozen: MemoryCache | None = None  # in training, once the decoder has read them: a row for each segment
         self.first_slots = send(torch.tensor([s.first_slot for s in segments]), device)
         self.tokens = Packing([len(s.ids) for s in segments], device)
         self.slots = Packing([s.slots for s in segments], device)
