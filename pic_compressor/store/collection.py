@@ -14,6 +14,7 @@ from ..tables import forget as forget_tables
 from .database import Database, read_settings, write_settings
 from .documents import delete_document, read_metadata, read_stored, segments_of, write_document, write_metadata
 from .index import Index
+from .outline import read_markup
 from .segment_memories import SegmentMemories, evict
 from .settings import Settings
 
@@ -178,6 +179,7 @@ class Collection:
 
     def _erase(self) -> None:
         forget_tables()
+        read_markup.cache_clear()
         self._database.erase()
 
     def text(self, document_id: str) -> str:

@@ -74,12 +74,13 @@ class MemoryStore(Collection):
             if not 0 <= threshold <= 1:
                 raise ValueError(f"{name} must be from 0 to 1, not {threshold}.")
         self.min_score, self.min_confidence = min_score, min_confidence
-        with working("Identifying the model"):
-            wanted = maker_of(model) | {name: value for name, value in {"ratio": ratio, "bits": bits}.items() if value}
+        with working("Identifying the model"):  # which reads all of its weights. A temporary store meets no other
+            maker = {} if path is None else maker_of(model)
+        wanted = maker | {name: value for name, value in {"ratio": ratio, "bits": bits}.items() if value}
         initial = {"ratio": model.config.ratio, "bits": 8, "budget": None, "cache": CACHE_BYTES, "build": 0} | wanted
         initial["embedder"] = embedder or (DEFAULT_EMBEDDER if retriever is None else "none")
         folder = None if path is None else Path(path)
-        database, settings = open_database(folder, initial, required=None if rebuild else wanted)
+        database, settings = open_database(folder, initial, required=wanted if maker and not rebuild else None)
         changes = (wanted if rebuild else {}) | ({} if budget is None else budget_settings(budget))
         if embedder not in (None, settings["embedder"]):
             changes["embedder"] = embedder

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
@@ -38,8 +39,8 @@ class Outline:
 
     def __init__(self, name: str, document: Document) -> None:
         self.text, self.document = document.text, document
-        self.fences = list(_fences(self.text))
-        self.headings = [] if UNHEADED.fullmatch(PurePath(name).suffix) else list(_headings(self.text, self.fences))
+        self.fences, headings = read_markup(self.text)
+        self.headings = [] if UNHEADED.fullmatch(PurePath(name).suffix) else headings
         self.tables = sorted(find_tables(self.text), key=lambda table: table.start)
 
     def sections(self, start: int, end: int) -> list[Span]:
@@ -72,6 +73,13 @@ class Outline:
             if start >= end or at == len(self.headings) or self.headings[at].start > start:
                 return start
             start, at = min(self.headings[at].end, end), at + 1
+
+
+@lru_cache(maxsize=16)
+def read_markup(text: str) -> tuple[list[Span], list[Heading]]:
+    """The fenced code and the headings. They are kept for the next questions, as a document's tables are."""
+    fences = list(_fences(text))
+    return fences, list(_headings(text, fences))
 
 
 def _fences(text: str) -> Iterator[Span]:

@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 
 from tqdm.auto import tqdm
@@ -16,6 +17,7 @@ from ..model.modeling_pic import PicCompressorModel
 from .codec import decode, encode
 from .database import WAIT_SECONDS, Database, read_settings, used_bytes
 from .documents import Segment, read_segments
+from .settings import maker_of
 
 BATCH_SEGMENTS = 32  # compressed and stored together, which bounds what a kill can cost and what is held at once
 
@@ -23,6 +25,12 @@ BATCH_SEGMENTS = 32  # compressed and stored together, which bounds what a kill 
 class SegmentMemories:
     def __init__(self, database: Database, model: PicCompressorModel, settings: dict) -> None:
         self.database, self.model, self.settings = database, model, settings
+
+    @cached_property
+    def decoder(self) -> tuple[str, str]:
+        """The name and fingerprint of the one that reads them. A temporary store takes them at its first memory."""
+        settings = self.settings if "fingerprint" in self.settings else maker_of(self.model)
+        return settings["decoder"], settings["fingerprint"]
 
     def missing(self, document_id: str | None = None) -> list[tuple[int, int]]:
         """The id and slots of each segment that has no stored memory."""
@@ -61,8 +69,7 @@ class SegmentMemories:
             with suppress(OSError):  # a busy or full store costs a later question some time, and this one nothing
                 self._keep(fitting, list(stored), wait=0)
         stored.update(new)
-        identity = self.settings["decoder"], self.settings["fingerprint"]
-        return [decode(stored[s.id], *identity).to(self.model.device, self.model.dtype) for s in segments]
+        return [decode(stored[s.id], *self.decoder).to(self.model.device, self.model.dtype) for s in segments]
 
     def _compress(self, segments: Sequence[Segment]) -> dict[int, bytes]:
         encoded: dict[int, bytes] = {}
@@ -72,7 +79,7 @@ class SegmentMemories:
             with working("Compressing passages"):
                 memories = self.model.compressor.compress([s.text for s in batch], [s.slots for s in batch])
             for segment, memory in zip(batch, memories, strict=True):
-                memory.check_decoder(self.settings["decoder"], self.settings["fingerprint"])
+                memory.check_decoder(*self.decoder)
                 encoded[segment.id] = encode(memory, self.settings["bits"])
         return encoded
 

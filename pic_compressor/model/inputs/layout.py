@@ -43,7 +43,6 @@ class Layout:
         self, tokenizer: PreTrainedTokenizerBase, system_prompt: str | None = None, vision: Vision | None = None
     ) -> None:
         self.tokenizer, self._encoder, self.vision = tokenizer, Encoder(tokenizer), vision
-        self.identity = self._encoder.identity
         self._marks = re.compile(rf"{self._encoder.secret}m(\d+)x")
         template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
         render = partial(self._render, chat_template=FIXED_DATE * ("strftime_now" in template) + template)
@@ -63,6 +62,11 @@ class Layout:
         self.turn_end, self.thought_end = self._encoder.markup(ending + closing), self._encoder.markup(closing)
         if not self.sink:
             raise ValueError("The chat template puts nothing before the first message, so there is no attention sink.")
+
+    @property
+    def identity(self) -> str:
+        """Equal for tokenizers that give the same ids."""
+        return self._encoder.identity
 
     @staticmethod
     def check_text(text: str, name: object = "The text") -> str:

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -34,9 +35,7 @@ class Encoder:
         for token in controls:
             token["special"] = True
         self._opening = self._following = Tokenizer.from_str(json.dumps(spec))
-        rules = [spec["model"].get("merges"), spec["normalizer"], spec["pre_tokenizer"]]
-        vocabulary = sorted(self._opening.get_vocab().items())
-        self.identity = hashlib.sha256(json.dumps([vocabulary, rules], sort_keys=True).encode()).hexdigest()
+        self._rules = [spec["model"].get("merges"), spec["normalizer"], spec["pre_tokenizer"]]
 
         steps = {name: _without_prefix(spec[name]) for name in ("normalizer", "pre_tokenizer")}
         if any(step != spec[name] for name, step in steps.items()):
@@ -52,6 +51,12 @@ class Encoder:
         self._opening.encode_special_tokens = self._following.encode_special_tokens = True
         spelt = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
         self._spelt, self._escaped = re.compile(spelt), re.compile(rf"{self.secret}u(\d+)x")
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of the vocabulary and of the rules by which a text is cut."""
+        vocabulary = sorted(item for item in self._opening.get_vocab().items() if item[1] not in self._true_ids)
+        return hashlib.sha256(json.dumps([vocabulary, self._rules], sort_keys=True).encode()).hexdigest()
 
     def _alias(self, id: int) -> str:
         return f"{self.secret}c{id}x"

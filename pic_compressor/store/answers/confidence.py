@@ -58,11 +58,11 @@ def reader_signs(model: PicCompressorModel, question: Question, span: AnswerText
 def quote_signs(question: Question, quoted: str, segment: Segment, ranker_logit: float | None) -> Signs:
     """`quoted` is from the document of `segment`. `ranker_logit` is the cross-encoder's, if it has read that."""
     asked = count_terms(question.text, pairs=False).keys() or count_terms(question.topic, pairs=False).keys()
-    document = f"{segment.title} {segment.document.text}".lower()
-    names = NAME.findall(question.text)[:MAX_NAMES]
+    names = [name.lower() for name in NAME.findall(question.text)[:MAX_NAMES]]
+    document = f"{segment.title} {segment.document.text}".lower() if names else ""
     signs = {
         "shared_terms": len(asked & count_terms(quoted).keys()) / max(len(asked), 1),
-        "unknown_name": float(any(not re.search(rf"(?<![a-z]){name.lower()}", document) for name in names)),
+        "unknown_name": float(any(not re.search(f"{name}(?<![a-z]{name})", document) for name in names)),
     }
     return signs | ({} if ranker_logit is None else {"ranker": max(min(ranker_logit / 8, 1), -1)})
 
