@@ -11,20 +11,24 @@ from numba import njit
 
 
 def cached_kernel(depends_on: Sequence[Path] = (), **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A decorator that compiles with `njit(**options)`, and keeps the machine code on disk.
-
-    Numba checks only the file that defines a kernel, though it compiles in the functions and constants of others. So
-    the kernel's name, by which Numba files it, gets a digest of every Python file in its folder and of `depends_on`.
-    """
+    """A decorator that compiles with `njit(**options)`, and keeps the machine code on disk."""
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent, *depends_on)
+        name_by_sources(function, depends_on)
         try:
             return njit(function, cache=True, **options)
         except RuntimeError:  # no folder can be written to
             return njit(function, **options)
 
     return compile_lazily
+
+
+def name_by_sources(function: Callable[..., Any], depends_on: Sequence[Path] = ()) -> Callable[..., Any]:
+    """Numba checks only the file that defines a kernel, though it compiles in the functions and constants of others. So
+    the kernel's name, by which Numba files it, gets a digest of every Python file in its folder and of `depends_on`.
+    """
+    function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent, *depends_on)
+    return function
 
 
 @cache

@@ -6,11 +6,12 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch.nn import functional as F
+from transformers import PreTrainedConfig
 
 from ..model.decoder.backend import Backend, UnsuitedBackend
 from ..model.decoder.mirror import projections
 from ..model.decoder.modules import Decoder
-from .plain_decoders import check_plain
+from .plain_decoders import FAMILIES, check_plain
 
 MULTIPLE = 64
 
@@ -23,15 +24,29 @@ def cpu_kernels(decoder: Decoder, weight_bits: int | None) -> Backend:
 
     key = id(decoder.model), weight_bits
     if (kernels := _in_use.get(key)) is None or not all(kernels.snapshot.compare()):
-        kernels = _in_use[key] = CompiledDecoder(decoder, weight_bits or 16)
+        kernels = _in_use[key] = CompiledDecoder(decoder, weight_bits)
     return kernels
 
 
-def _check(decoder: Decoder) -> None:
+def is_likely_suited(config: PreTrainedConfig) -> bool:
+    """As far as a config tells, before any weights are loaded."""
+    if _obstacle() or config.model_type not in FAMILIES:
+        return False
+    if 0 < (getattr(config, "sliding_window", None) or 0) < config.max_position_embeddings:
+        return False
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return not any(size % MULTIPLE for size in (config.hidden_size, config.intermediate_size, head_size))
+
+
+def _obstacle() -> str | None:
     if os.environ.get("PIC_KERNELS") == "0":
-        raise UnsuitedBackend("PIC_KERNELS=0 turns them off")
-    if not find_spec("numba"):
-        raise UnsuitedBackend("they need the fast extra: pip install 'brillm-pic[fast]'")
+        return "PIC_KERNELS=0 turns them off"
+    return None if find_spec("numba") else "they need the fast extra: pip install 'brillm-pic[fast]'"
+
+
+def _check(decoder: Decoder) -> None:
+    if obstacle := _obstacle():
+        raise UnsuitedBackend(obstacle)
     check_plain(decoder)
     if not all(weight.is_cpu and weight.dtype is torch.float32 for weight in decoder.model.parameters()):
         raise UnsuitedBackend("they take a decoder in float32 on the CPU")

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .attention.transfers import fetch
 from .configuration_pic import PicCompressorConfig
+from .decoder.lazy_weights import has_lazy_weights
 from .decoder.loading import exact_frequencies, public_name
 from .decoder.reader import Reader
 from .hub.card import current_record, describe
@@ -51,8 +52,8 @@ class PicPreTrainedModel(PreTrainedModel):
         Args:
             pretrained_model_name_or_path: a folder or a Hub id.
             decoder, tokenizer: use these, which are already loaded.
-            options: `dtype`, `device_map`, `max_memory` and `attn_implementation` for the base; `weight_bits=8` for
-                its CPU kernels; `revision`, `subfolder`, `token` and the Hub's other options; and fields of the config.
+            options: `dtype`, `device_map`, `max_memory` and `attn_implementation` for the base; `weight_bits`, 8 or
+                16, for its CPU kernels; `revision`, `token` and the Hub's other options; and fields of the config.
 
         Example:
             >>> model = PicCompressorModel.from_pretrained(pic_compressor.DEFAULT_CHECKPOINT, dtype="bfloat16")
@@ -216,6 +217,8 @@ class PicPreTrainedModel(PreTrainedModel):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda` and `half` move the frozen models too."""
         for reader in {self.reader, self.compressor.reader}:
+            if has_lazy_weights(reader.model) and fn(like := torch.zeros(0, dtype=torch.float32, device="cpu")) is like:
+                continue  # nothing would change, and the weights need not be loaded
             with exact_frequencies(reader.model):
                 (tower_of(reader.model) or reader.model)._apply(fn)
             reader.refresh()

@@ -10,6 +10,8 @@ import torch
 from torch.testing import assert_close
 
 from pic_compressor import PicCompressorConfig, PicCompressorModel
+from pic_compressor.backends.kernels import compiled, forms
+from pic_compressor.model.decoder.modules import Decoder
 
 from . import tiny
 
@@ -74,7 +76,8 @@ def test_ragged_rows_with_and_without_memories_go_on_as_in_pytorch(model, thread
     rng = random.Random(seed)
     pool = [None, *model.compress([tiny.text(rng.randint(1, 400), seed + i) for i in range(2)])]
     pool += [pool[1].quantize(8), pool[2].quantize(4)]
-    lengths = [rng.choice([1, 2, 5, 70, 131]) for _ in range(rng.randint(1, 5))]
+    pool[1:3] = [memory.to(torch.float16) for memory in pool[1:3]] if seed % 2 else pool[1:3]
+    lengths = [rng.choice([1, 2, 5, 70, 161]) for _ in range(rng.randint(1, 5))]
     memory, (ids, mask) = rng.choices(pool, k=len(lengths)), batch(lengths, seed)
 
     def read():
@@ -104,15 +107,50 @@ def test_pytorch_goes_on_from_a_cache_that_the_kernels_padded(model):
     assert_close(first, second, **CLOSE)
 
 
-def test_memories_and_answers_are_those_without_the_kernels(model, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2", dict(context_slots=48)),
+        ("qwen2", dict(mask="global", lora_rank=20, lora_targets=["k_proj", "up_proj"], compressor_layers=2)),
+        ("phi3", dict()),
+    ],
+)
+def test_memories_and_answers_are_those_without_the_kernels(family, settings, threads, monkeypatch):
     texts, questions = [tiny.text(300), tiny.text(20, 1)], [["Who?", "Where was the mill?"], ["When?"]]
-    memories = model.compress(texts, ratio=1)
+    model = make(family, **settings)
+    for parameter in model.compressor.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.05
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "run", None)  # no pass is left to the modules, not even the memory tokens'
+        memories = model.compress(texts, ratio=2)
     monkeypatch.setenv("PIC_KERNELS", "0")
-    plain = make(context_slots=48)
+    plain = make(family, **settings)
     plain.load_state_dict(model.state_dict())
     assert model.reader.backend and not plain.reader.backend
-    assert_close([own.slots for own in memories], [own.slots for own in plain.compress(texts, ratio=1)], **CLOSE)
+    expected = [memory.slots for memory in plain.compress(texts, ratio=2)]
+    assert_close([memory.slots.float() for memory in memories], expected, atol=2e-3, rtol=2e-3)
     assert model.ask_many(questions, memories, 8) == plain.ask_many(questions, memories, 8)
+
+
+def test_an_edited_adapter_reaches_the_kernels():
+    model, text = make(), tiny.text(40)
+    for parameter in model.compressor.selector.parameters():
+        parameter.data += 0.05
+    before = model.compress(text, ratio=2)
+    for parameter in model.compressor.model.parameters():
+        parameter.data.normal_(std=0.1)
+    after, expected = both_ways(lambda: model.compressor.write([model.layout.tokenize(text)], [len(before)])[0].slots)
+    assert_close(after, expected, **CLOSE)
+    assert not torch.allclose(after, before.slots, **CLOSE)
+
+
+@torch.no_grad()
+def test_cells_take_16_bits_unless_they_would_blur_or_overflow(model):
+    llama, text = make("llama"), tiny.text(50)
+    assert (llama.compress(text).slots.dtype, model.compress(text).slots.dtype) == (torch.float16, torch.float32)
+    llama.decoder.model.layers[2].self_attn.v_proj.weight.mul_(2**17)
+    slots = llama.compress(text).slots
+    assert slots.dtype == torch.float32 and 65504 < slots.max() < torch.inf
 
 
 @torch.no_grad()
@@ -146,13 +184,33 @@ def test_weights_that_sixteen_bits_would_change_stay_in_pytorch():
     assert make(exact=False).reader.backend is None
 
 
-@pytest.mark.parametrize("lengths", [[1], [3], [150, 7]])
+@pytest.mark.parametrize(("form", "most"), [(forms.INT8, 1e-3), (forms.INT8_DOTS, 0.08), (forms.BFLOAT16_DOTS, 0.02)])
 @torch.no_grad()
-def test_eight_bit_weights_stay_close_and_read_the_same_memories(threads, lengths):
-    exact, rounded, (ids, mask) = make(), make(weight_bits=8), batch(lengths)
-    memory = exact.compress(tiny.text(50))
-    right, ours = (own(ids, mask, memory).logits for own in (exact, rounded))
+def test_each_form_rounds_only_the_inputs_to_weights_that_it_can_hold(threads, monkeypatch, form, most):
+    """Where the processor lacks a form's instruction, plainer ones stand in for it."""
+    monkeypatch.setattr(compiled, "choose_form", lambda bits: form)
+    model = make("llama", weight_bits=8)
+    for weight in (weight for weight in model.decoder.parameters() if weight.dim() == 2):
+        codes = (weight * 512).round().clamp(-127, 127).unflatten(1, (-1, forms.GROUP))
+        codes[..., 0] = -127
+        weight.copy_((codes / 2.0 ** torch.randint(9, 12, (*codes.shape[:2], 1))).flatten(1))
+    for length in (*range(1, 8), 300):
+        right, ours = (each(batch([length])[0]).logits for each in (model.decoder, model))
+        assert 1e-5 < (ours - right).norm() / right.norm() < most
+
+
+@torch.no_grad()
+def test_eight_bit_weights_stay_close_and_read_the_same_memories(model):
+    memory = model.compress(tiny.text(50))
+    right, ours = (each(*batch([150, 7]), memory).logits for each in (model, make(weight_bits=8)))
     assert 1e-3 < (ours - right).norm() / right.norm() < 0.08
+
+
+@torch.no_grad()
+def test_sixteen_bits_round_the_weights_that_need_it(model):
+    ids, _ = batch([9])
+    right, ours = model(ids).logits, make(exact=False, weight_bits=16)(ids).logits
+    assert (ours - right).norm() / right.norm() < 0.02
 
 
 def test_eight_bits_name_what_is_in_their_way(base):
@@ -160,7 +218,7 @@ def test_eight_bits_name_what_is_in_their_way(base):
         PicCompressorModel(PicCompressorConfig(base_model=base), weight_bits=8)
     with pytest.raises(ValueError, match="do not run this gemma2"):
         make("gemma2", weight_bits=8)
-    with pytest.raises(ValueError, match="weight_bits is 8"):
+    with pytest.raises(ValueError, match="weight_bits is 8 or 16"):
         make(weight_bits=4)
 
 
@@ -171,7 +229,7 @@ sys.path.insert(0, sys.argv[1])
 from tests.pic.test_kernels import batch, make, tiny
 from pic_compressor.backends.kernels.vectors import LANES
 exact, rounded, (ids, _) = make(), make(weight_bits=8), batch([30])
-memory = exact.compress(tiny.text(90)).quantize(4)
+memory = exact.compress(tiny.text(90)).to(torch.float16)
 right = exact(ids, memory=memory).logits
 with torch.no_grad():
     errors = [(own(ids, memory=memory).logits - right).norm() / right.norm() for own in (exact, rounded)]

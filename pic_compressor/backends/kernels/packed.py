@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from tqdm.auto import tqdm
 
-from ...model.attention.cache import Factors
 from ...model.attention.rotation import Rotary
 from ...model.decoder.backend import UnsuitedBackend
+from ...model.decoder.lazy_weights import read_rows
 from ...model.decoder.modules import Decoder
-from .byte_products import GROUP
-from .layers import panel_words
+from .forms import FORMS, GROUP, INT8, SCALE_WORDS
+from .products import panel_words
 from .records import Weights
 from .vectors import LANES
 
-MATRICES = ("qkv", "output", "gate", "up", "down")
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}  # Phi-3's
 STEP_WEIGHTS = 1 << 18  # packed at a time, so that they stay in the processor's cache
 
@@ -33,88 +34,75 @@ def allocate(words: int) -> Tensor:
 
 
 class PackedWeights:
-    """Holds the arrays to which `record` and `head` point. Rows of the head past the vocabulary are zero."""
+    """Holds the arrays to which `record` points. Rows of the head past the vocabulary are zero."""
 
-    def __init__(self, decoder: Decoder, bits: int) -> None:
+    def __init__(self, decoder: Decoder, form: int, may_round: bool) -> None:
         layers, attention = decoder.layers, decoder.architecture.cached
         head, gain = decoder.model.get_output_embeddings().weight, decoder.body.rotary_emb.attention_scaling
-        first, self.bits, self.vocabulary = attention[0], bits, len(head)
+        first, self.form, self.may_round, self.vocabulary = attention[0], form, may_round, len(head)
         matrices = list(map(_matrices, layers))
         numbers = [_numbers(layer, x.rotary, gain) for layer, x in zip(layers, attention, strict=True)]
-        *starts, step = accumulate((self._words(parts) for parts in matrices[0].values()), initial=0)
+        *starts, step = accumulate(map(self._words, matrices[0].values()), initial=0)
         self.panels = allocate(len(layers) * step + self._words([head]))
-        at = 0
-        for weight in (*(part for layer in matrices for parts in layer.values() for part in parts), head):
-            self._pack(weight, self.panels[at : (at := at + self._words([weight]))])
-        self.head, self.head_panels = address(self.panels) + len(layers) * step, -(-self.vocabulary // LANES)
+        in_order = [*(part for layer in matrices for parts in layer.values() for part in parts), head]
+        targets = self.panels.split([self._words([weight]) for weight in in_order])
+        progress = tqdm(in_order, "Packing weights", delay=0.7, leave=False, disable=None)
+        for weight, words in zip(progress, targets, strict=True):
+            self._pack(weight, words)
         self.numbers = torch.stack([torch.cat(list(vectors.values())) for vectors in numbers])
+        self.last_norm = decoder.body.norm.weight.clone()
+        self.has_biases = any(vectors["qkv_bias"].any() for vectors in numbers)
         offsets = accumulate(map(len, numbers[0].values()), initial=address(self.numbers))
-        hidden, attended = matrices[0]["output"][0].shape
+        addresses = {name: address(self.panels) + start for name, start in zip(matrices[0], starts, strict=True)}
+        (hidden, attended), inner = matrices[0]["output"][0].shape, matrices[0]["down"][0].shape[1]
         self.record = Weights(
             hidden=hidden,
-            inner=len(matrices[0]["gate"][0]),
+            inner=inner,
             heads=attended // first.head_size,
             kv_heads=first.kv_heads,
             size=first.head_size,
-            bits=bits,
+            form=form,
             epsilon=decoder.config.rms_norm_eps,
             scale=first.scale,
             has_head_norms=hasattr(layers[0].self_attn, "q_norm"),
             panels_step=step,
             numbers_step=self.numbers.shape[1],
-            **{name: address(self.panels) + start for name, start in zip(MATRICES, starts, strict=True)},
+            up=addresses["gate"] + inner // LANES * panel_words(form, hidden),
+            last_norm=address(self.last_norm),
+            head=address(targets[-1]),
+            head_panels=-(-self.vocabulary // LANES),
+            **addresses,
             **dict(zip(numbers[0], offsets, strict=False)),
         )
 
     def _words(self, weights: Sequence[Tensor]) -> int:
-        return sum(-(-len(weight) // LANES) * panel_words(weight.shape[1], self.bits) for weight in weights)
+        return sum(-(-len(weight) // LANES) * panel_words(self.form, weight.shape[1]) for weight in weights)
 
     @torch.no_grad()
     def _pack(self, weight: Tensor, words: Tensor) -> None:
-        inner = weight.shape[1]
-        count, panels = max(STEP_WEIGHTS // (LANES * inner), 1), words.view(-(-len(weight) // LANES), -1)
-        for rows, target in zip(weight.split(count * LANES), panels.split(count), strict=True):
-            if len(rows) % LANES:
-                rows = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % LANES))
-            if self.bits == 16:
-                if not torch.equal(halves := rows.bfloat16(), rows):
-                    raise UnsuitedBackend("these weights would change if they were held in 16 bits")
-                target.view(torch.bfloat16).view(-1, inner, LANES).copy_(halves.view(-1, LANES, inner).mT)
+        count = max(STEP_WEIGHTS // (LANES * weight.shape[1]), 1)
+        panels = words.view(torch.int32).view(-(-len(weight) // LANES), -1)
+        for rows, target in zip(read_rows(weight, count * LANES), panels.split(count), strict=True):
+            rows = F.pad(rows, (0, 0, 0, -len(rows) % LANES)) if len(rows) % LANES else rows.contiguous()
+            if FORMS[self.form].is_scaled:
+                self._pack_bytes(rows, target)
                 continue
-            groups = rows.view(len(target), LANES, -1, GROUP)
-            scales = (groups.abs().amax(dim=-1, keepdim=True) / 127).bfloat16().clamp(min=torch.finfo().tiny)
-            quads = (groups / scales).round_().clamp_(-127, 127).add_(128).to(torch.uint8).view(torch.int32)
-            target = target.view(len(target), inner // GROUP, -1)
-            target[..., : LANES // 2].view(torch.bfloat16).copy_(scales[..., 0].mT)
-            target[..., LANES // 2 :].view(torch.int32).unflatten(-1, (-1, LANES)).copy_(quads.permute(0, 2, 3, 1))
+            halves = rows.bfloat16()
+            if not (self.may_round or halves is rows or torch.equal(halves.to(rows.dtype), rows)):
+                raise UnsuitedBackend("these weights would change if they were held in 16 bits")
+            target.view(len(target), -1, LANES).copy_(halves.view(torch.int32).view(len(target), LANES, -1).mT)
 
-
-class PackedFactors:
-    """An adapter's matrices for each of a layer's four products: the down ones stacked, and the up ones in panels."""
-
-    @torch.no_grad()
-    def __init__(self, adapter: Factors) -> None:
-        self.rank = len(next(iter(adapter.values()))[0])
-        self.matrices: list[Tensor] = []
-        for factors in _by_layer(adapter):
-            for product in ("qkv_proj", "o_proj", "gate_up_proj", "down_proj"):
-                terms = FUSED.get(product, (product,))
-                if product in factors:  # the terms of a fused projection share its down matrix
-                    downs, ups = [factors[product][0]] * len(terms), [factors[product][1]]
-                else:
-                    downs, ups = ([factors[term][side] for term in terms] for side in (0, 1))
-                panels = torch.cat(ups).float().view(-1, LANES, self.rank).mT
-                self.matrices += torch.cat(downs).float(), panels.contiguous()
-        self.addresses = np.array(list(map(address, self.matrices)), np.int64)
-
-
-def _by_layer(adapter: Factors) -> list[Factors]:
-    """Each layer's factors, by the last part of their paths."""
-    layers: dict[str, dict[str, tuple[Tensor, Tensor]]] = {}
-    for path, pair in adapter.items():
-        layer, _, name = path.rsplit(".", 2)
-        layers.setdefault(layer, {})[name] = pair
-    return list(layers.values())
+    def _pack_bytes(self, rows: Tensor, target: Tensor) -> None:
+        groups = rows.float().view(len(target), LANES, -1, GROUP)
+        # A little above the exact scale, so that rounding it takes no weight past 127.
+        scales = (groups.abs().amax(dim=-1, keepdim=True) / 126.9).bfloat16().clamp(min=torch.finfo().tiny)
+        codes = (groups / scales.float()).add_(128.5).to(torch.int32).to(torch.uint8).view(torch.int32)
+        if self.form == INT8:  # its words split into bytes 0 and 2, then 1 and 3, so the middle two change places
+            differing = (codes >> 8).bitwise_xor_(codes).bitwise_and_(0xFF00)
+            codes.bitwise_xor_(differing.mul_(0x101))
+        target = target.view(len(target), groups.shape[2], -1)
+        target[..., :SCALE_WORDS].view(torch.bfloat16).copy_(scales[..., 0].mT)
+        target[..., SCALE_WORDS:].unflatten(-1, (-1, LANES)).copy_(codes.permute(0, 2, 3, 1))
 
 
 def _projections(parent: nn.Module, fused: str) -> list[Any]:
@@ -122,19 +110,21 @@ def _projections(parent: nn.Module, fused: str) -> list[Any]:
 
 
 def _matrices(layer: Any) -> dict[str, list[Tensor]]:
-    """Each as the matrices whose rows it joins."""
-    mlp = [projection.weight for projection in _projections(layer.mlp, "gate_up_proj")]
-    gate, up = mlp if len(mlp) == 2 else mlp[0].chunk(2)
-    qkv = [projection.weight for projection in _projections(layer.self_attn, "qkv_proj")]
-    output, down = layer.self_attn.o_proj.weight, layer.mlp.down_proj.weight
-    return dict(zip(MATRICES, (qkv, [output], [gate], [up], [down]), strict=True))
+    """Each as the matrices whose rows it joins. The MLP's up projection follows its gate."""
+    return {
+        "qkv": [projection.weight for projection in _projections(layer.self_attn, "qkv_proj")],
+        "output": [layer.self_attn.o_proj.weight],
+        "gate": [projection.weight for projection in _projections(layer.mlp, "gate_up_proj")],
+        "down": [layer.mlp.down_proj.weight],
+    }
 
 
 def _numbers(layer: Any, rotary: Rotary, gain: float) -> dict[str, Tensor]:
     """A layer without positions turns by nothing."""
     attention, has_positions = layer.self_attn, len(rotary.frequencies) > 0
     ones, has_norms = torch.ones(attention.head_dim, dtype=torch.float32), hasattr(attention, "q_norm")
-    biases = [0 * x.weight[:, 0] if x.bias is None else x.bias for x in _projections(attention, "qkv_proj")]
+    qkv = _projections(attention, "qkv_proj")
+    biases = [ones.new_zeros(x.out_features) if x.bias is None else x.bias for x in qkv]
     return {
         "input_norm": layer.input_layernorm.weight,
         "mlp_norm": layer.post_attention_layernorm.weight,

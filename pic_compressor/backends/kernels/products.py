@@ -1,66 +1,116 @@
-"""Matrix products that read weights in 16 bits, and widen them to float32 on the way, which is exact.
+"""Matrix products with a panel of weights, in any of their forms.
 
-A matrix is cut into panels of `LANES` outputs. A panel holds a row of them for each input, so it is read in order.
+All tokens' inputs are first encoded for that form, as (blocks, tokens, a block's groups). So a product reads both of
+its matrices in order, and a block of the panel stays in the first-level cache while all tokens pass.
 """
 
-from typing import Any
+from .arithmetic import clear, copy
+from .compiling import Compiled
+from .forms import BFLOAT16, BFLOAT16_DOTS, GROUP, INPUT_WORDS, INT8, WEIGHT_WORDS, WIDENED
+from .tiles import ROWS, STEP_WORDS, float_tile, tile, widen
+from .vectors import (
+    LANES,
+    caller,
+    copies,
+    kernel,
+    largest,
+    load,
+    nearest,
+    put,
+    put_int32,
+    store_bfloat16,
+    store_int8,
+    store_int16,
+    total,
+)
 
-from .arithmetic import clear
-from .vectors import LANES, copies, get, kernel, load, load_bfloat16, prefetch, store
-
-ROWS = 4  # that one `tile` multiplies
-DEPTH = 96  # rows that are widened at a time, and then stay in the first-level cache
+BLOCK_GROUPS = 64 // LANES
+WIDENED_WORDS = BLOCK_GROUPS * GROUP * LANES
 AHEAD = 1024  # words between the weights that are read and those that are fetched
-LINE = 16
-ROW_WORDS = LANES // 2
+
+
+def code_words(form: int, inner: int) -> int:
+    """Of one token's encoded inputs."""
+    return -(-inner // (GROUP * BLOCK_GROUPS)) * BLOCK_GROUPS * INPUT_WORDS[form]
 
 
 @kernel
-def tile(sums: int, sums_step: int, left: int, left_step: int, right: int, right_step: int, depth: int) -> None:
-    """sums (ROWS, LANES) += left (ROWS, depth) × right (depth, LANES). The rows of each lie a step apart."""
-    a, b, c, d = load(sums), load(sums + sums_step), load(sums + 2 * sums_step), load(sums + 3 * sums_step)
-    for at in range(depth):
-        row = load(right + at * right_step)
-        a = a + row * get(left + at)
-        b = b + row * get(left + left_step + at)
-        c = c + row * get(left + 2 * left_step + at)
-        d = d + row * get(left + 3 * left_step + at)
-    store(sums, a)
-    store(sums + sums_step, b)
-    store(sums + 2 * sums_step, c)
-    store(sums + 3 * sums_step, d)
+def panel_words(form: int, inner: int) -> int:
+    return inner // GROUP * WEIGHT_WORDS[form]
 
 
 @kernel
-def fetch(first: int, words: int) -> None:
-    for at in range(first, first + words, LINE):
-        prefetch(at)
+def encode(form: int, codes: int, inputs: int, inner: int, token: int, tokens: int) -> None:
+    """One token's row of `inputs`, (tokens, inner)."""
+    for group in range(inner // GROUP):
+        block, place = divmod(group, BLOCK_GROUPS)
+        source = inputs + token * inner + group * GROUP
+        target = codes + ((block * tokens + token) * BLOCK_GROUPS + place) * INPUT_WORDS[form]
+        if form == BFLOAT16:
+            copy(target, source, GROUP)
+        elif form == BFLOAT16_DOTS:
+            for at in range(0, GROUP, LANES):
+                store_bfloat16(target + at // 2, load(source + at))
+        else:
+            _round(target, source, 16 if form == INT8 else 8)
 
 
 @kernel
-def _row(panel: int, row: int) -> Any:
-    fetch(panel + row * ROW_WORDS + AHEAD, ROW_WORDS)
-    return load_bfloat16(panel + row * ROW_WORDS)
+def _round(target: int, source: int, bits: int) -> None:
+    peak, highest, sums = 1e-30, (1 << bits - 1) - 1, copies(0)
+    for at in range(0, GROUP, LANES):
+        peak = max(peak, largest(load(source + at)), largest(0 - load(source + at)))
+    for at in range(0, GROUP, LANES):
+        rounded = nearest(load(source + at) * (highest / peak))
+        if bits == 16:
+            store_int16(target + at // 2, rounded)
+        else:
+            store_int8(target + at // 4, rounded)
+        sums = sums + rounded
+    put(target + GROUP * bits // 32, peak / highest)
+    put_int32(target + GROUP * bits // 32 + 1, -128 * total(sums))
 
 
-@kernel
-def multiply(sums: int, inputs: int, tokens: int, inner: int, panel: int, widened: int) -> None:
-    """sums (tokens, LANES) = inputs (tokens, inner) × a panel. Both have room for a multiple of `ROWS` tokens."""
-    if tokens == 1:  # each weight is used once, straight from memory
-        even, odd = copies(0), copies(0)
-        for row in range(0, inner, 2):
-            even = even + _row(panel, row) * get(inputs + row)
-            odd = odd + _row(panel, row + 1) * get(inputs + row + 1)
-        store(sums, even + odd)
-        return
-    tiles = -(-tokens // ROWS)
-    share = DEPTH * ROW_WORDS // tiles
-    clear(sums, tiles * ROWS * LANES)
-    for start in range(0, inner, DEPTH):
-        depth = min(DEPTH, inner - start)
-        for row in range(depth):
-            store(widened + row * LANES, _row(panel, start + row))
-        for at in range(tiles):
-            if tiles > 2:  # the next weights arrive while these are used
-                fetch(panel + (start + depth) * ROW_WORDS + at * share, share)
-            tile(sums + at * ROWS * LANES, LANES, inputs + at * ROWS * inner + start, inner, widened, LANES, depth)
+@Compiled
+def multiply(
+    form: int, sums: int, codes: int, tokens: int, all_tokens: int, inner: int, panel: int, spare: int
+) -> None:
+    """sums (tokens, LANES) = some of `all_tokens` encoded inputs × a panel. `spare` has `WIDENED_WORDS`."""
+    tiles, step, words = -(-tokens // ROWS), BLOCK_GROUPS * INPUT_WORDS[form], WEIGHT_WORDS[form]
+    turns = INPUT_WORDS[form] // (2 * STEP_WORDS) * 2  # of a tile's loop, for each group
+    is_widened = tiles > 1 and WIDENED[form] >= 0  # a lone tile widens each weight in a register
+    ahead, ahead_bytes = AHEAD if tiles == 1 else BLOCK_GROUPS * words, -(-4 * words // (tiles * turns))
+    clear(sums, tokens * LANES)
+    for first in range(0, inner // GROUP, BLOCK_GROUPS):
+        groups, weights = min(BLOCK_GROUPS, inner // GROUP - first), panel + first * words
+        inputs = codes + first // BLOCK_GROUPS * all_tokens * step
+        if is_widened:
+            widen(form, spare, weights, groups)
+        for number in range(tiles):
+            token = number * ROWS
+            tile(
+                WIDENED[form] if is_widened else form,
+                min(ROWS, tokens - token),
+                sums + token * LANES,
+                inputs + token * step,
+                step,
+                spare if is_widened else weights,
+                groups,
+                weights + ahead + number * groups * words // tiles,
+                ahead_bytes,
+            )
+
+
+@Compiled
+def add_product(
+    rows: int, sums: int, sums_step: int, left: int, left_step: int, right: int, right_step: int, depth: int
+) -> None:
+    """`float_tile`, for any number of rows."""
+    for row in range(0, rows, ROWS):
+        count = min(ROWS, rows - row)
+        float_tile(
+            count, sums + row * sums_step, sums_step, left + row * left_step, left_step, right, right_step, depth
+        )
+
+
+call_product = caller(8)

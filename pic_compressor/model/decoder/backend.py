@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from .modules import Decoder
 from .passes import Pass
@@ -24,6 +25,8 @@ class UnsuitedBackend(ValueError):
 BackendFactory = Callable[[Decoder, int | None], Backend]  # from a decoder and `weight_bits`; raises `UnsuitedBackend`
 
 BACKENDS: list[BackendFactory] = []  # the installed package adds its own, which do not travel to the Hub
+# Each says whether a backend would hold its own copy of such a decoder's weights on a CPU, so that they need no other.
+COPIES_WEIGHTS: list[Callable[[PreTrainedConfig], bool]] = []
 
 
 def choose_backend(decoder: Decoder, weight_bits: int | None) -> Backend | None:

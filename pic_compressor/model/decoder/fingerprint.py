@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..attention.transfers import fetch
+from .lazy_weights import read_rows, stored_of
 from .mirror import find_layers
 from .snapshot import adapter_settings, plain_tensors
 
-CHUNK_ELEMENTS = 1 << 20  # that stay in a processor's cache
+CHUNK_ELEMENTS = 1 << 18  # that stay in a processor's cache
 ACCELERATOR_CHUNK_ELEMENTS = 1 << 25
+FLOAT16_LIMIT = 2.0**15
 SETTINGS = ("rope_parameters", "rms_norm_eps", "num_attention_heads", "num_key_value_heads", "hidden_act")
 
 
@@ -20,6 +22,13 @@ def _row_sums(rows: Tensor) -> Tensor:
     # Values too small for float16 to hold exactly count as zero.
     rows = torch.nn.functional.hardshrink(rows.bfloat16(), torch.finfo(torch.float16).tiny)
     return rows.view(torch.int16).sum(dim=1, dtype=torch.int32)
+
+
+def _both_sums(rows: Tensor) -> Tensor:
+    """(rows, 2): as they are, and by way of float16, which changes no bfloat16 that counts unless it overflows."""
+    sums = _row_sums(rows)
+    is_same = rows.is_cpu and rows.dtype is torch.bfloat16 and max(map(abs, rows.aminmax())) < FLOAT16_LIMIT
+    return torch.stack([sums, sums if is_same else _row_sums(rows.half())], dim=1)
 
 
 def _text_weights(model: PreTrainedModel, body: nn.Module) -> list[Tensor]:
@@ -40,11 +49,14 @@ def fingerprint(model: PreTrainedModel, tokenizer_identity: str) -> str:
     settings = [[fields.get(name) for name in SETTINGS], adapter_settings(list(model.modules())), tokenizer_identity]
     sums = []  # of each row, rounded in both ways. They stay on their device until all are known
     for weight in _text_weights(model, body):
-        matrix = weight.reshape(weight.shape[0] if weight.dim() else 1, -1)
+        matrix = weight if stored_of(weight) else weight.reshape(weight.shape[0] if weight.dim() else 1, -1)
         if not matrix.is_floating_point() and matrix.element_size() > 1:  # packed codes, which rounding would blur
             matrix = matrix.contiguous().view(torch.uint8)
         elements = CHUNK_ELEMENTS if matrix.is_cpu else ACCELERATOR_CHUNK_ELEMENTS
-        for rows in matrix.split(max(1, elements // matrix.shape[1])):
-            sums.append(torch.stack([_row_sums(rows), _row_sums(rows.half())], dim=1))
+        count = max(1, elements // matrix.shape[1])
+        # Made first: small results between the chunks would keep the allocator from using their room again.
+        sums.append(torch.empty(len(matrix), 2, dtype=torch.int32, device=matrix.device))
+        for target, rows in zip(sums[-1].split(count), read_rows(matrix, count), strict=True):
+            target.copy_(_both_sums(rows))
     start = json.dumps(settings, sort_keys=True).encode()
     return "-".join(hashlib.sha256(start + column.tobytes()).hexdigest()[:24] for column in fetch(sums).numpy().T)

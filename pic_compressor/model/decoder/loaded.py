@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from ..attention.cache import MemoryCache
 from ..attention.placed_cells import PlacedCells
 from .backend import Backend, choose_backend
+from .lazy_weights import has_lazy_weights
 from .mirror import UnsupportedDecoder
 from .modules import Decoder
 from .probe import probe
@@ -31,7 +32,7 @@ class Loaded:
     def of(cls, model: PreTrainedModel, name: str, weight_bits: int | None, with_trial: bool) -> "Loaded":
         with lasting_tensors(model.device), _naming_decoder(model, name):
             architecture = probe(model)
-            if with_trial:
+            if with_trial and not has_lazy_weights(model):  # which only decoders of well-tried families have
                 run_trial(model, architecture)
             return cls(Decoder(model, architecture), Snapshot(model), weight_bits)
 

@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -23,8 +24,11 @@ from transformers.utils import cached_file, extract_commit_hash
 from ..configuration_pic import PicCompressorConfig
 from ..inputs.layout import Layout
 from ..inputs.vision import Vision, language_model, tower_of
+from .backend import COPIES_WEIGHTS
+from .lazy_weights import widen_lazily
 from .mirror import UnsupportedDecoder, refuse_memory
 from .reader import Reader
+from .weight_files import CAN_READ, StoredTensor, stored_tensors
 
 VISION_ARCHITECTURES = ("idefics3",)  # the first SmolVLMs. Other multimodal models are loaded for their text
 # What a checkpoint's `from_pretrained` passes on. Its `revision` and `subfolder` are its own.
@@ -154,10 +158,31 @@ def load_frozen(name: str, revision: str | None, options: dict[str, Any]) -> Pre
         if config.is_encoder_decoder or not (is_causal or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
             raise UnsupportedDecoder(f"{name} is a {config.model_type} model, which is no causal language model.")
         auto_class = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+        stored = {} if gguf or not _may_be_lazy(config, chosen) else _stored_for_kernels(repository, where, options)
+        if stored:  # in the files' own dtype, transformers only maps them
+            chosen["dtype"] = next(iter(stored.values())).dtype
         model = unwrap(auto_class.from_pretrained(repository, **where, **chosen).requires_grad_(False))
+    if stored:
+        widen_lazily(model, stored)
+        model.config.dtype = torch.float32
     for module in {model, model.base_model}:
         module.register_forward_pre_hook(refuse_memory, with_kwargs=True)
     return model
+
+
+def _may_be_lazy(config: PreTrainedConfig, chosen: dict[str, Any]) -> bool:
+    is_on_cpu = str(chosen.get("device_map") or torch.get_default_device()) == "cpu"
+    is_quantised = chosen.get("quantization_config") or getattr(config, "quantization_config", None)
+    is_plain = is_on_cpu and chosen.get("dtype") in (torch.float32, "float32") and not is_quantised
+    return CAN_READ and is_plain and any(copies(config) for copies in COPIES_WEIGHTS)
+
+
+def _stored_for_kernels(repository: str, where: dict[str, Any], options: dict[str, Any]) -> dict[str, StoredTensor]:
+    """The files' tensors, if they have one dtype, and the kernels can take it: only bfloat16 needs no rounding."""
+    stored = stored_tensors(repository, **where)
+    dtypes = {tensor.dtype for tensor in stored.values()}
+    may_round = options.get("weight_bits") and len(dtypes) == 1 and None not in dtypes
+    return stored if may_round or dtypes == {torch.bfloat16} else {}
 
 
 def unwrap(model: PreTrainedModel | PeftModel) -> PreTrainedModel:

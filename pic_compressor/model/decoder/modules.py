@@ -52,6 +52,19 @@ class _Call:
             self.forward.observe(self.index, *states)
 
 
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """An `Adapter` whose terms are nothing but their factors, so that a backend can add them itself."""
+
+    factors: Factors
+
+    def __call__(self, path: str, inputs: Tensor, outputs: Tensor) -> Tensor:
+        if path not in self.factors:
+            return outputs
+        down, up = self.factors[path]
+        return outputs + F.linear(F.linear(inputs.to(down.dtype), down), up).to(outputs.dtype)
+
+
 class _CacheIsFilled(Exception):
     """Leaves the modules once nothing more is needed of them."""
 
@@ -100,7 +113,7 @@ class Decoder:
             recurrence = Recurrence(forward.packing.lengths, [row.state for row in cache.rows], forward.restarts)
         inputs = embeddings.to(self.dtype)[None]
         options = {name: value for quirk in self.quirks for name, value in quirk.options(inputs).items()}
-        adapter = forward.adapter or (partial(_add_factors, cache.adapter) if cache.adapter else None)
+        adapter = forward.adapter or (LowRank(cache.adapter) if cache.adapter else None)
         call = _Call(self, forward, attention, recurrence, checkpoints and torch.is_grad_enabled(), depth)
         token = _call.set(call)
         try:
@@ -193,13 +206,6 @@ def _with_adapter(adapter: Adapter | None, forward: Forward, /, *args: Any, **op
 def _project(path: str, forward: Forward, inputs: Tensor, *args: Any, **options: Any) -> Tensor:
     outputs, adapter = forward(inputs, *args, **options), _adapter.get()
     return adapter(path, inputs, outputs) if adapter else outputs
-
-
-def _add_factors(factors: Factors, path: str, inputs: Tensor, outputs: Tensor) -> Tensor:
-    if path not in factors:
-        return outputs
-    down, up = factors[path]
-    return outputs + F.linear(F.linear(inputs.to(down.dtype), down), up).to(outputs.dtype)
 
 
 def _quickest_forward(module: Any) -> Forward:

@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from ..attention.architecture import Architecture, AttentionLayer, RecurrentLayer, count_positions
 from ..attention.recurrent import held_states
 from ..attention.rotation import Rotary
+from .lazy_weights import skip_lazy_products
 from .mirror import UnsupportedDecoder, find_layers, mirror, projections
 from .quirks import IndexedAttention, quirks_of
 
@@ -98,6 +99,7 @@ AttentionMaskInterface.register(PROBE_ATTENTION, _describe_mask)
 def probe(model: PreTrainedModel) -> Architecture:
     twin, (body_path, layers_path) = mirror(model, PROBE_ATTENTION, with_hooks=False), find_layers(model)
     body, layers = twin.get_submodule(body_path), twin.get_submodule(layers_path)
+    skip_lazy_products(twin)
     watch, quirks = _Watch(DynamicCache(config=twin.config)), quirks_of(body)
     for index, layer in enumerate(layers):
         if len({parameter.device for parameter in layer.parameters()}) > 1:

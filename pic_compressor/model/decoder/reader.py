@@ -19,6 +19,7 @@ from ..memory.memory import Memory
 from .backend import Backend
 from .cached_attention import CachedAttention
 from .fingerprint import fingerprint
+from .lazy_weights import has_lazy_weights, load
 from .lines import Line, is_kv
 from .loaded import Loaded, lasting_tensors
 from .modules import Decoder
@@ -36,8 +37,8 @@ class Reader:
     """Not a module, so that nothing which walks a model to train, adapt or save it finds the frozen weights."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout, name: str, weight_bits: int | None = None) -> None:
-        if weight_bits not in (None, 8):
-            raise ValueError(f"weight_bits is 8, or None for the exact weights, not {weight_bits}.")
+        if weight_bits not in (None, 8, 16):
+            raise ValueError(f"weight_bits is 8 or 16, or None for the exact weights, not {weight_bits}.")
         self.model, self.layout, self.name, self.weight_bits = model, layout, name, weight_bits
         self.checkpoints = False
         self.layer_passes = 0  # of one token through one layer, forward or back: by these a trainer measures its speed
@@ -61,6 +62,13 @@ class Reader:
         if not (has_same_weights and has_same_wiring):
             self._loaded = Loaded.of(self.model, self.name, self.weight_bits, with_trial=False)
             self._loaded.fingerprint = before.fingerprint if has_same_weights else None
+
+    def load_weights(self) -> None:
+        """Bring into memory, in float32, the weights that were left in their files for the CPU kernels to read."""
+        if has_lazy_weights(self.model):
+            for weight in self.model.parameters():
+                load(weight)
+            self.refresh()
 
     @contextmanager
     def refreshed(self) -> Iterator[None]:
@@ -97,6 +105,12 @@ class Reader:
     @property
     def backend(self) -> Backend | None:
         return self._loaded.backend
+
+    @property
+    def cell_dtype(self) -> torch.dtype:
+        """That of its kv memories, outside training: the decoder's, unless its backend prefers another."""
+        backend = None if torch.is_autocast_enabled("cpu") else self.backend
+        return getattr(backend, "cell_dtype", self.decoder.dtype)
 
     @property
     def fingerprint(self) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..configuration_pic import PicCompressorConfig
 from ..decoder.mirror import features, projections
-from ..decoder.modules import Decoder
+from ..decoder.modules import Decoder, LowRank
 from ..decoder.passes import Adapter
 
 OWN = "pic"
@@ -128,13 +128,17 @@ class Adapters(nn.Module):
 
     def adapter(self) -> Adapter:
         """What a pass takes."""
-        terms = {
+        terms: dict[str, Any] = {
             f"{self.layers_path}.{index}.{parent}.{name}": term
             for index, parents in enumerate(self.layers)
             for parent, siblings in parents.named_children()
             for name, term in siblings.named_children()
             if not isinstance(term, CompressorLinear) or term.r or term.base_layer.factors
         }
+        if all(isinstance(term, CompressorLinear) and not term.r for term in terms.values()):  # no user's adapters
+            pairs = {path: tuple(term.base_layer.factors) for path, term in terms.items()}
+            if all(type(factor) is nn.Linear for pair in pairs.values() for factor in pair):
+                return LowRank({path: (down.weight, up.weight) for path, (down, up) in pairs.items()})
 
         def adapt(path: str, inputs: Tensor, outputs: Tensor) -> Tensor:
             return (outputs + terms[path](inputs)).to(outputs.dtype) if path in terms else outputs

@@ -13,6 +13,8 @@ from ..inputs.segments import Segment, Tokens, block_spans
 from ..memory.memory import Memory, RecurrentState, Routes, last_tokens
 from .batch import Preceding, SegmentBatch
 
+LARGEST_HALF = 2.0**15  # of the numbers that float16 holds, also once a key is turned
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TargetedMemory(Memory):
@@ -67,7 +69,11 @@ class Draft:
         segment, dtype = self.segments[len(self.routes)], self.reader.decoder.dtype
         *shape, width, size = piece.slots.shape
         if self.slots is None:
-            self.slots = piece.slots.new_empty(*shape, self.width, size, dtype=dtype)
+            is_stored_cells = shape and not torch.is_grad_enabled()
+            slot_dtype = self.reader.cell_dtype if is_stored_cells else dtype
+            self.slots = piece.slots.new_empty(*shape, self.width, size, dtype=slot_dtype)
+        if self.slots.dtype is not dtype and max(map(abs, piece.slots.aminmax())) > LARGEST_HALF:
+            self.slots = self.slots.to(dtype)
         self.slots[..., self.edges[-1] : self.edges[-1] + width, :] = piece.slots
         self.edges.append(self.edges[-1] + width)
         self.tokens_written += len(segment.ids)
