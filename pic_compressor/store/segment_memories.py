@@ -69,7 +69,8 @@ class SegmentMemories:
             with suppress(OSError):  # a busy or full store costs a later question some time, and this one nothing
                 self._keep(fitting, list(stored), wait=0)
         stored.update(new)
-        return [decode(stored[s.id], *self.decoder).to(self.model.device, self.model.dtype) for s in segments]
+        dtype = self.model.reader.cell_dtype if self.model.config.carrier == "kv" else self.model.dtype
+        return [decode(stored[s.id], *self.decoder).to(self.model.device, dtype) for s in segments]
 
     def _compress(self, segments: Sequence[Segment]) -> dict[int, bytes]:
         encoded: dict[int, bytes] = {}
