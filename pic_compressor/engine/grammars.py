@@ -24,9 +24,13 @@ class InvalidSchema(ValueError):
 
 @dataclass
 class Grammar:
-    """Where a reply stands in its grammar. If `way_out` is its first token, it goes on freely: that opens a call."""
+    """Where a reply stands in its grammar. If `way_out` is its first token, it goes on freely: that opens a call.
+
+    `schema` says the same as one JSON schema, for an engine that chooses the tokens itself.
+    """
 
     matcher: Any
+    schema: Schema
     way_out: int | None = None
 
     def copy(self) -> "Grammar":
@@ -69,15 +73,43 @@ class Grammars:
             rules[f"call_{number}"] = f'{opening} arguments_{number} "}}"'
         start = " | ".join(rules)
         for number, function in enumerate(functions):
-            parameters = function.get("parameters") or {}
-            # Unless the schema invites them, a small model adds arguments that the function does not take.
-            closed = {} if {"$ref", "allOf", "anyOf", "oneOf"} & parameters.keys() else {"additionalProperties": False}
-            rules[f"arguments_{number}"] = _json_rule({"type": "object", **closed, **parameters})
+            rules[f"arguments_{number}"] = _json_rule(_arguments(function))
         lark = "\n".join(f"{name}: {rule}" for name, rule in {"start": start, **rules}.items())
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0)
         if matcher.is_error():
             raise InvalidSchema(f"The schema cannot be followed: {matcher.get_error().strip().splitlines()[0][:300]}")
-        return Grammar(matcher, way_out)
+        return Grammar(matcher, _one_schema(schema, functions), way_out)
+
+
+def _arguments(function: Schema) -> Schema:
+    parameters = function.get("parameters") or {}
+    # Unless the schema invites them, a small model adds arguments that the function does not take.
+    closed = {} if {"$ref", "allOf", "anyOf", "oneOf"} & parameters.keys() else {"additionalProperties": False}
+    return {"type": "object", **closed, **parameters}
+
+
+def _one_schema(schema: Schema | None, functions: Sequence[Schema]) -> Schema:
+    if schema is not None and not functions:
+        return schema
+    parts = {} if schema is None else {"value": schema}
+    choices: list[Schema] = [{"$ref": f"#/$defs/{name}"} for name in parts]
+    for number, function in enumerate(functions):
+        parts[f"arguments{number}"] = _arguments(function)
+        fields = {"name": {"const": function["name"]}, "arguments": {"$ref": f"#/$defs/arguments{number}"}}
+        choices.append({"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False})
+    return {"anyOf": choices, "$defs": {name: _moved(part, f"#/$defs/{name}") for name, part in parts.items()}}
+
+
+def _moved(schema: Any, root: str) -> Any:
+    """A schema whose references still hold once it stands at `root` within another."""
+    if isinstance(schema, list):
+        return [_moved(item, root) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    moved = {name: _moved(value, root) for name, value in schema.items()}
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = root + reference[1:]
+    return moved
 
 
 def _json_rule(schema: Schema) -> str:

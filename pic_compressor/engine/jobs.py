@@ -1,6 +1,7 @@
 """One prompt's way to its first token, in slices that are short enough to go between others' steps."""
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -48,6 +49,11 @@ class Job:
     def cancel(self) -> None:
         self.is_cancelled = True
 
+    def fail(self, error: Exception) -> None:
+        self.cancel()
+        with suppress(Exception):  # its listener may be what failed, and other jobs go on
+            self.emit(error)
+
     def prefill(self, model: PicCompressorModel) -> Iterator[None]:
         """Read the prompt, pausing after each slice."""
         self._fingerprint = model.fingerprint
@@ -89,8 +95,8 @@ class Job:
                 memory.check_decoder(model.decoder_name, self._fingerprint)
                 self.cached_tokens += block.num_tokens
             else:
-                memory = yield from _compress(model, block, block.slots)
-                if self._may_keep:
+                memory = yield from compress_block(model, block, block.slots)
+                if self.may_keep:
                     self.cache.add_piece(block.content[0], memory)
             part.span, self.unread = Span(block.content, memory), self.unread - block.num_tokens
         if part.is_text or (part.span and len(part.span.memory) <= part.slots):
@@ -100,7 +106,7 @@ class Job:
             part.span = shrunk(model, part.span, block.tokens, part.slots)
         else:
             self.cached_tokens -= block.num_tokens if part.span else 0
-            memory = yield from _compress(model, block, part.slots)
+            memory = yield from compress_block(model, block, part.slots)
             part.span, part.slots = Span(block.content, memory, is_faithful=False), len(memory)
 
     def _read(
@@ -130,14 +136,15 @@ class Job:
 
     def keep_reply(self, model: PicCompressorModel, reply_row: ReplyRow, ids: list[int]) -> None:
         """Add the `ids` that the row has read of a reply to the cached prompt, as the next turn will repeat them."""
-        if ids and self._may_keep:
+        if ids and self.may_keep:
             positions = range(self.positions, self.positions + len(ids))
             memory = remember(model.reader, self._fingerprint, reply_row.cache, reply_row.row, positions)
             last = self._plan.parts[-1].span
             self._keep(Span(ids, memory, is_text=True, is_faithful=bool(last and last.is_faithful)))
 
     @property
-    def _may_keep(self) -> bool:
+    def may_keep(self) -> bool:
+        """False once a file has been deleted, whose text the prompt may hold."""
         return self.cache.clearings == self._clearings
 
     def _keep(self, reply: Span | None = None) -> None:
@@ -149,22 +156,24 @@ class Job:
             following += part.block.num_tokens
         if reply and self._plan.is_rounded:
             reply = reply.rounded()
-        if self._may_keep:
+        if self.may_keep:
             spans = [span for span in (*(part.span for part in self._plan.parts), reply) if span]
             self.cache.add_prefix(spans, settled=len(self.prompt.content) - self.prompt.reply_opening)
 
 
-def _compress(model: PicCompressorModel, block: Block, slots: int) -> Generator[None, None, Memory]:
+def compress_block(
+    model: PicCompressorModel, block: Block, slots: int, even: bool = False
+) -> Generator[None, None, Memory]:
     """A block's memory, made from it alone, so that no neighbour can change it."""
     tokens = block.tokens
     if isinstance(tokens, Picture):
         yield from tokens.look()
-        return model.compress(tokens, slots=slots)
+        return model.compress(tokens, slots=slots, even=even)
     if model.source_layout.identity != model.layout.identity:
         tokens = model.source_layout.tokenize(tokens.text)
     memories, count = [], len(tokens.ids)
     for (start, _), (end, _) in pairwise(text_edges(tokens, COMPRESSED_TOKENS)):
         share = max(slots * end // count - slots * start // count, 1)
-        memories.append(model.compress(cut_tokens(tokens, start, end), slots=share))
+        memories.append(model.compress(cut_tokens(tokens, start, end), slots=share, even=even))
         yield
-    return model.compress(Memory.join(memories), slots=slots) if len(memories) > 1 else memories[0]
+    return model.compress(Memory.join(memories), slots=slots, even=even) if len(memories) > 1 else memories[0]

@@ -63,7 +63,7 @@ def json_call_field(names: Sequence[str]) -> dict[str, Any]:
     """A reply that is nothing but a call in JSON, as a grammar forces it and as Llama 3 writes it."""
     name = "|".join(regex.escape(json.dumps(name, ensure_ascii=False)) for name in names)
     return {
-        "open_pattern": rf'\A\s*\{{\s*"name":\s*(?P<name>{name}),\s*"(?:arguments|parameters)":',
+        "open_pattern": rf'\A\s*\{{\s*"name"\s*:\s*(?P<name>{name})\s*,\s*"(?:arguments|parameters)"\s*:',
         "transform": {"name": "{name}", "rest": "{content}"},
     }
 

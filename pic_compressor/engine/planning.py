@@ -71,8 +71,11 @@ class Plan:
         return sum(part.slots for part in self.parts)
 
 
-def check_fit(prompt: Prompt, window: int) -> None:
-    _fit_window(_parts(prompt, []), prompt, window, max_tokens=1)
+def fit(prompt: Prompt, window: int, max_tokens: int | None) -> list[Part]:
+    """The prompt's parts, with nothing cached, in sizes that leave room for a reply. Raises `PromptTooLong`."""
+    parts = _parts(prompt, [])
+    _fit_window(parts, prompt, window, max_tokens)
+    return parts
 
 
 def plan(model: PicCompressorModel, prompt: Prompt, cache: ContentCache, max_tokens: int | None) -> Plan:

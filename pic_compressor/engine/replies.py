@@ -1,6 +1,6 @@
 """One reply: takes each token, and turns the tokens into text, thoughts and tool calls."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -72,7 +72,7 @@ class Update:
 
 class Reply:
     def __init__(
-        self, model: PicCompressorModel, prompt_ids: list[int], sampling: Sampling, form: Form, limit: int, index: int
+        self, model: PicCompressorModel, prompt_ids: list[int], sampling: Sampling, form: Form, limit: float, index: int
     ) -> None:
         self.layout, self.stop_ids = model.layout, model.stop_ids
         self.sampling, self.form, self.limit, self.index = sampling, form, limit, index
@@ -94,9 +94,16 @@ class Reply:
 
     def take(self, token: int, scored: Sequence[Scored] = ()) -> Update:
         self.ids.append(token)
-        reason = (
-            "stop" if token in self.stop_ids else "length" if len(self.ids) >= self.limit or self._loops() else None
-        )
+        if token in self.stop_ids:
+            return self._update("stop", scored)
+        return self._update("length" if len(self.ids) >= self.limit or self._loops() else None, scored)
+
+    def end(self, reason: str) -> Update:
+        """The last update of a reply that whoever chose its tokens has ended."""
+        self.ids.append(min(self.stop_ids))
+        return self._update(reason, ())
+
+    def _update(self, reason: str | None, scored: Sequence[Scored]) -> Update:
         text, stop = self._cut(self._decode(is_final=bool(reason)), is_final=bool(reason))
         self._text += text
         reason = "stop" if stop else reason
@@ -133,7 +140,10 @@ class Reply:
         return text[:end], None
 
     def _score(self, logits: Tensor, token: int) -> Scored:
-        logprobs, spell = logits.log_softmax(0), self.layout.continuation
+        logprobs = logits.log_softmax(0)
         values, ids = logprobs.topk(self.sampling.top_logprobs or 0)
-        top = [(spell([id]), value) for id, value in zip(ids.tolist(), values.tolist(), strict=True)]
-        return Scored(spell([token]), float(logprobs[token]), top)
+        return self.scored(token, float(logprobs[token]), dict(zip(ids.tolist(), values.tolist(), strict=True)))
+
+    def scored(self, token: int, logprob: float, top: Mapping[int, float]) -> Scored:
+        spell = self.layout.continuation
+        return Scored(spell([token]), logprob, [(spell([id]), value) for id, value in top.items()])

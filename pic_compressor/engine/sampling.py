@@ -1,7 +1,7 @@
 """The options by which a reply's tokens are chosen, and by which it ends."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -42,12 +42,20 @@ class Sampling:
         if "" in self.stop:
             raise ValueError("A stop string is empty.")
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < MIN_TEMPERATURE
+
+    def for_reply(self, index: int) -> "Sampling":
+        """Each of n replies has its own seed, far from those that users count through."""
+        return replace(self, n=1, seed=None if self.seed is None else (self.seed + index * 0x9E3779B97F4A7C15) % 2**64)
+
 
 class Sampler:
     """Chooses the tokens of reply number `index`."""
 
     def __init__(self, sampling: Sampling, prompt_ids: list[int], index: int) -> None:
-        self.sampling, self.is_greedy = sampling, sampling.temperature < MIN_TEMPERATURE
+        self.sampling, self.is_greedy = sampling, sampling.is_greedy
         self._prompt_ids, self._processors, self._random = prompt_ids, LogitsProcessorList(), torch.Generator()
         if sampling.repetition_penalty not in (None, 1):
             self._processors.append(RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty or 1)))
@@ -58,10 +66,10 @@ class Sampler:
             self._processors += [TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
             self._processors += [TopPLogitsWarper(sampling.top_p)] if sampling.top_p not in (None, 1) else []
             self._processors += [MinPLogitsWarper(sampling.min_p)] if sampling.min_p else []
-        if sampling.seed is None:
+        if (seed := sampling.for_reply(index).seed) is None:
             self._random.seed()
-        else:  # each of n replies has its own seed, far from those that users count through
-            self._random.manual_seed((sampling.seed + index * 0x9E3779B97F4A7C15) % 2**64)
+        else:
+            self._random.manual_seed(seed)
 
     def choose(self, logits: Tensor, ids: list[int]) -> int:
         """The token after the reply's `ids`, from (vocabulary,) logits in float32, on the CPU."""

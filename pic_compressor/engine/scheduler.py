@@ -9,22 +9,18 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
 
 import torch
 from torch import Tensor
 
 from ..model.attention.cache import MemoryCache
 from ..model.modeling_pic import PicCompressorModel
+from .base import MAX_BATCH, BaseEngine, Stage
 from .contents import ContentCache
 from .jobs import Job
-from .planning import check_fit
-from .replies import Reply, Update
+from .replies import Reply
 from .rows import ReplyRow, join, rows_after
-
-MAX_BATCH = 16
 
 
 @dataclass(eq=False)
@@ -34,11 +30,11 @@ class _Running:
     reply_row: ReplyRow
 
 
-class Engine:
-    """Runs jobs in a thread of its own, and writes up to `max_batch` replies at once."""
+class Engine(BaseEngine):
+    """Decodes with the PIC model itself, in one thread."""
 
     def __init__(self, model: PicCompressorModel, max_batch: int = MAX_BATCH) -> None:
-        self.model, self.max_batch = model, max_batch
+        super().__init__(model, max_batch)
         self.waiting: deque[Job] = deque()
         self.starting: dict[Job, Iterator[None]] = {}
         self.running: list[_Running] = []  # those past `max_batch` pause
@@ -49,50 +45,17 @@ class Engine:
     def is_busy(self) -> bool:
         return self._is_busy
 
-    def check(self, job: Job) -> None:
-        """Refuse a job that could never run."""
-        check_fit(job.prompt, self.model.window)
-        if job.sampling.n > self.max_batch:
-            raise ValueError(f"n is {job.sampling.n}, and the limit is {self.max_batch}.")
-        size = self.model.config.vocab_size
-        if not all(0 <= token < size for token in job.sampling.logit_bias):
-            raise ValueError(f"A token id is outside the vocabulary, which runs from 0 to {size - 1}.")
+    def jobs(self, stage: Stage) -> list[Job]:
+        if stage == "running":
+            return [row.job for row in self.running]
+        return list(self.waiting if stage == "waiting" else self.starting)
 
-    def submit(self, job: Job) -> None:
-        if job.form.known is not None:
-            return self._recite(job, job.form.known)
+    def _enqueue(self, job: Job) -> None:
         with self._lock:
             self.waiting.append(job)
             if not self._is_busy:
                 self._is_busy = True
                 self._worker.submit(self._run)
-
-    def updates(self, job: Job) -> Iterator[Update]:
-        """Submit `job`, and wait for each of its updates. Leaving the loop early cancels it."""
-        queue: SimpleQueue[Update | Exception] = SimpleQueue()
-        job.emit, unfinished = queue.put, job.sampling.n
-        self.check(job)
-        self.submit(job)
-        try:
-            while unfinished:
-                if isinstance(update := queue.get(), Exception):
-                    raise update
-                unfinished -= update.finish_reason is not None
-                yield update
-        finally:
-            job.cancel()
-
-    def _recite(self, job: Job, ids: list[int]) -> None:
-        for reply in self._replies(job, len(ids)):
-            updates = [reply.take(ids[0])]
-            while not updates[-1].finish_reason:
-                updates.append(reply.take(ids[len(updates)]))
-            job.new_tokens += len(updates)
-            job.emit(Update.join(updates))
-
-    def _replies(self, job: Job, room: int) -> list[Reply]:
-        limit = min(job.sampling.max_tokens or room, room)
-        return [Reply(self.model, job.prompt.ids, job.sampling, job.form, limit, at) for at in range(job.sampling.n)]
 
     @torch.no_grad()
     def _run(self) -> None:
@@ -139,7 +102,7 @@ class Engine:
                 del self.starting[job]
                 self._admit_row(job, *job.hand_over())
         except Exception as error:
-            _fail(job, error)
+            job.fail(error)
         return job not in self.starting
 
     def _admit_row(self, job: Job, cache: MemoryCache, state: Tensor) -> None:
@@ -161,7 +124,7 @@ class Engine:
             logits = self._logits(self.model.reader.read(cache, [row.reply.ids[-1:] for row in rows]))
         except Exception as error:
             for job in {row.job for row in rows}:
-                _fail(job, error)
+                job.fail(error)
             return True
         ended = {row for row, scores in zip(rows, logits, strict=True) if not self._advance(row, scores)}
         self.running = [row for row in self.running if row not in ended]
@@ -188,12 +151,6 @@ class Engine:
                 row.job.keep_reply(self.model, row.reply_row, row.reply.ids[:-1])
             row.job.emit(update)
         except Exception as error:
-            _fail(row.job, error)
+            row.job.fail(error)
             return False
         return update.finish_reason is None
-
-
-def _fail(job: Job, error: Exception) -> None:
-    job.cancel()
-    with suppress(Exception):  # its listener may be what failed, and the others go on
-        job.emit(error)

@@ -1,7 +1,7 @@
 """The application, and its endpoints for replies."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -15,9 +15,13 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from ..engine.base import BaseEngine
 from ..engine.chats import Chats
 from ..engine.contents import ContentCache
 from ..engine.scheduler import Engine
+from ..integrations.engines.fleet import Fleet
+from ..integrations.engines.folder import PrefixFolder
+from ..integrations.engines.remote import RemoteEngine
 from ..model.modeling_pic import PicCompressorModel
 from ..store import MemoryStore
 from . import uploads
@@ -25,8 +29,7 @@ from .completions import ChatExchange, CompletionExchange
 from .errors import Refusal
 from .exchange import Exchange, Json
 from .guard import Guard
-from .keys import made_key, store_folders
-from .library import Library
+from .keys import key_name, made_key, store_folders
 from .messages import MessageExchange, MessagesBody
 from .responses import ResponseBody, ResponseExchange
 from .schemas import ChatBody, CompletionBody, EmbeddingBody
@@ -62,12 +65,10 @@ def create_app(model: PicCompressorModel, settings: Settings | None = None) -> F
         folders, settings = [Path(settings.store)], replace(settings, api_keys=[made_key(settings.store)])
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=_indexing)
-    state, chats, engine = app.state, Chats(model), Engine(model, settings.max_batch)
-    state.settings, state.engine, state.tenants = settings, engine, []
-    for folder in folders:
-        cache = ContentCache(share)
-        library = Library(open_store(folder), is_busy=lambda: engine.is_busy, on_removal=cache.clear)
-        state.tenants.append(Tenant(chats, engine, settings, cache, library))
+    state, chats = app.state, Chats(model)
+    state.settings, state.tenants = settings, []
+    for folder, engine in zip(folders, _engines(model, settings), strict=True):
+        state.tenants.append(Tenant(chats, engine, settings, ContentCache(share), open_store(folder)))
     state.name = Path(model.decoder_name).name
     now = datetime.now(UTC)
     state.card = {"id": state.name, "object": "model", "created": int(now.timestamp()), "owned_by": "pic-compressor"}
@@ -78,6 +79,17 @@ def create_app(model: PicCompressorModel, settings: Settings | None = None) -> F
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _in_api_shape)
     return app
+
+
+def _engines(model: PicCompressorModel, settings: Settings) -> Sequence[BaseEngine]:
+    """One for each key. They are one and the same, or else share the other engine's servers."""
+    keys = settings.api_keys or [""]
+    if settings.engine is None:
+        return [Engine(model, settings.max_batch)] * len(keys)
+    path, share = Path(settings.engine_folder), settings.engine_folder_bytes / len(keys)
+    fleet = Fleet(model, settings.engine, settings.engine_urls, path, settings.engine_key, settings.engine_timeout)
+    fleet.connect()
+    return [RemoteEngine(model, settings.max_batch, fleet, PrefixFolder(path, key_name(key), share)) for key in keys]
 
 
 @asynccontextmanager
@@ -107,7 +119,7 @@ async def _reply(request: Request, prepare: Callable[[Tenant, bytes], tuple[Exch
     """`prepare` gives the exchange, and whether it streams."""
     arrived = time.monotonic()
     exchange, stream = await _prepared(request, prepare)
-    return await exchange.respond(request.app.state.engine, request.receive, stream, arrived)
+    return await exchange.respond(request.state.tenant.engine, request.receive, stream, arrived)
 
 
 @router.get("/health")

@@ -10,6 +10,8 @@ from fastapi.responses import JSONResponse
 
 from ..engine.grammars import InvalidSchema
 from ..engine.planning import PromptTooLong
+from ..integrations.engines.connection import EngineError, EngineTimeout
+from ..integrations.engines.replica import RequestRefused
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 ANTHROPIC_TYPES = TYPES | {404: "not_found_error", 413: "request_too_large"}
@@ -31,6 +33,11 @@ class Refusal(Exception):
             return cls(400, str(error), "context_length_exceeded", "messages")
         if isinstance(error, InvalidSchema):
             return cls(400, str(error), "invalid_json_schema")
+        if isinstance(error, RequestRefused):
+            return cls(400, str(error), "invalid_value")
+        if isinstance(error, EngineError):  # clients are not told its address
+            status, code = (504, "engine_timeout") if isinstance(error, EngineTimeout) else (502, "engine_error")
+            return cls(status, f"The engine {error.reason}.{error.detail}", code)
         logger.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
         return cls(500, f"The server failed with {type(error).__name__}. Its log says where.")
 

@@ -15,10 +15,10 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from ..engine.base import BaseEngine
 from ..engine.jobs import Job
 from ..engine.parsing import ToolCall
 from ..engine.replies import Update
-from ..engine.scheduler import Engine
 from .errors import Refusal
 from .metrics import Metrics
 
@@ -62,6 +62,7 @@ class Exchange(ABC):
         self.sections: list[Section] = []
         self.last = Update(0)
         self._queue: asyncio.Queue[Update | Exception] = asyncio.Queue()
+        self._early: Update | None = None  # the first, if it was awaited before the response began
 
     @abstractmethod
     async def whole(self) -> Json: ...
@@ -72,7 +73,7 @@ class Exchange(ABC):
     @abstractmethod
     def error_event(self, refusal: Refusal) -> str: ...
 
-    async def respond(self, engine: Engine, receive: Receive, stream: bool, arrived: float) -> Response:
+    async def respond(self, engine: BaseEngine, receive: Receive, stream: bool, arrived: float) -> Response:
         """The clock for the first token runs from `arrived`."""
         loop, self._arrived = asyncio.get_running_loop(), arrived
 
@@ -86,6 +87,8 @@ class Exchange(ABC):
             engine.submit(job)
         if not stream:
             return JSONResponse(await self.whole())
+        if engine.is_remote:  # once the stream has begun, its status could no longer say that the engine is down
+            self._early = await self._next_update()
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(self._guarded_events(), headers=headers, media_type="text/event-stream")
 
@@ -108,12 +111,16 @@ class Exchange(ABC):
                 job.cancel()
             self._queue.put_nowait(ClientDisconnect())
 
+    async def _next_update(self) -> Update:
+        update, self._early = self._early or await self._queue.get(), None
+        if isinstance(update, Exception):
+            raise update if isinstance(update, ClientDisconnect) else Refusal.of(update)
+        return update
+
     async def updates(self) -> AsyncIterator[Update]:
         unfinished, is_first = self.count, True
         while unfinished:
-            update = await self._queue.get()
-            if isinstance(update, Exception):
-                raise update if isinstance(update, ClientDisconnect) else Refusal.of(update)
+            update = await self._next_update()
             if is_first:
                 self.metrics.first_token.observe(time.monotonic() - self._arrived)
             unfinished, is_first, self.last = unfinished - (update.finish_reason is not None), False, update

@@ -22,10 +22,14 @@ def made_key(store: str) -> str:
         return path.read_text().strip()
 
 
+def key_name(key: str) -> str:
+    """What stands for a key in the names of files."""
+    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"pic-compressor", 100_000).hex()[:32]
+
+
 def store_folders(store: str, keys: Sequence[str], count_documents: Callable[[Path], int]) -> list[Path]:
     """Each key's folder. A store belongs to the first key that it is given, and others' folders lie within it."""
-    names = [hashlib.pbkdf2_hmac("sha256", key.encode(), b"pic-compressor", 100_000).hex()[:32] for key in keys]
-    folder = Path(store, "keys")
+    names, folder = list(map(key_name, keys)), Path(store, "keys")
     with _locked(store):
         path, new = folder / "owner", [name for name in names if not (folder / name).exists()]
         owner = path.read_text() if path.exists() else None

@@ -9,14 +9,14 @@ from typing import Any
 from anyio import CapacityLimiter
 from pydantic_core import from_json
 
+from ..engine.base import BaseEngine
 from ..engine.chats import ChatRequest, Chats
 from ..engine.contents import ContentCache
 from ..engine.jobs import Job
 from ..engine.planning import PromptTooLong
 from ..engine.prompts import FileText
 from ..engine.replies import Form
-from ..engine.scheduler import Engine
-from ..store import Quote, Source
+from ..store import MemoryStore, Quote, Source
 from ..store.encoders import WIDTH, load_embedder
 from ..tasks.replying import chat_job, ending_loops
 from .attachments import file_text, pictures
@@ -35,8 +35,11 @@ THREADS = 2  # in which one key's requests are laid out at once
 
 
 class Tenant:
-    def __init__(self, chats: Chats, engine: Engine, settings: Settings, cache: ContentCache, library: Library) -> None:
-        self.chats, self.engine, self.settings, self.cache, self.library = chats, engine, settings, cache, library
+    def __init__(
+        self, chats: Chats, engine: BaseEngine, settings: Settings, cache: ContentCache, store: MemoryStore
+    ) -> None:
+        self.chats, self.engine, self.settings, self.cache = chats, engine, settings, cache
+        self.library = Library(store, is_busy=lambda: engine.is_busy, on_removal=lambda: engine.forget(cache))
         self.model, self.history, self.metrics = chats.model, History(), Metrics(engine, cache)
         self.threads, self.upload_threads = CapacityLimiter(THREADS), CapacityLimiter(1)
 
@@ -63,7 +66,8 @@ class Tenant:
         is_grounded = has_documents and not brings_file if body.grounded is None else body.grounded
         with refusing():
             store = self.library.store if is_grounded else None
-            job, found = chat_job(self.chats, self._request(body), self.cache, store, insist=bool(body.grounded))
+            request, insist = self._request(body), bool(body.grounded)
+            job, found = chat_job(self.chats, request, self.cache, store, insist, reads_text=self.engine.is_remote)
             evidence: Json = {"sources": list(map(_cited, found.sources))} if found else {}
             if answer := found and found.answer:
                 quote = answer.quote and _cited(answer.quote)

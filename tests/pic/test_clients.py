@@ -216,7 +216,7 @@ def test_a_random_decoder_gives_valid_calls_and_json_when_it_must(template):
         parsed = server.client.chat.completions.parse(model="any", messages=ASKED, response_format=Place)
         assert isinstance(parsed.choices[0].message.parsed, Place)
         assert isinstance(server.client.responses.parse(model="", input="?", text_format=Place).output_parsed, Place)
-        closing = {server.state.engine.model.layout.ids("}")[0]: 100}
+        closing = {server.state.tenants[0].engine.model.layout.ids("}")[0]: 100}
         free = create(server, response_format={"type": "json_object"}, logit_bias=closing)
         assert json.loads(free.choices[0].message.content) == {}
         if template == tiny.TEMPLATE:

@@ -221,7 +221,7 @@ def test_a_full_queue_refuses_at_once_and_a_client_that_hangs_up_frees_its_place
     read, gate = pic.reader.read, threading.Semaphore(0)
     monkeypatch.setattr(pic.reader, "read", lambda *args, **kwargs: (gate.acquire(), read(*args, **kwargs))[1])
     with served(pic, max_batch=1, max_queue=1) as own:
-        engine, connections = own.state.engine, []
+        engine, connections = own.state.tenants[0].engine, []
         for stream in (True, False):
             body = json.dumps(HELLO | ENDLESS | {"stream": stream})
             head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -283,5 +283,5 @@ def test_the_command_drains_on_sigterm_and_logs_no_text(checkpoint):
 def test_mixed_requests_get_their_own_replies_and_no_500(pic):
     with served(pic, cache_bytes=200_000) as own:
         result = soak(own.http, 150, distinct=12)
-        wait_until(lambda: not (own.state.engine.running or own.state.engine.starting))
+        wait_until(lambda: not (own.state.tenants[0].engine.running or own.state.tenants[0].engine.starting))
     assert (result["wrong"], result["server_errors"], len(result["kinds"])) == (0, 0, len(KINDS))

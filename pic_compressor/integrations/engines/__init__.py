@@ -1,0 +1,1 @@
+"""Has llama.cpp, vLLM or MLX decode from even memories."""
