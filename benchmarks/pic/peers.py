@@ -64,9 +64,9 @@ def main() -> None:
     passages = sample_passages(load_passages(options.data, "validation"), options.questions)
     model = load_checkpoint(options.model, answer_rank=0)
     texts = [[passage.text, *(question.text for question in passage.questions)] for passage in passages]
-    prompt = peers_race.digest(model.config.base_model, model.prompt.tolist(), texts)
+    setup = peers_race.setup_digest(model.config.base_model, model.prompt.tolist(), texts)
     quizzes = [make_quiz(model, passage) for passage in passages]
-    Race(model, {"kv": model}, options.kvpress_python).run(options.methods, quizzes, prompt, options.json)
+    Race(model, {"kv": model}, options.kvpress_python).run(options.methods, quizzes, setup, options.json)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def row_names(method: str) -> list[str]:
     return [method] if method in (*harness.CONTROLS, "quantized") else [f"{method} {ratio}" for ratio in RATIOS]
 
 
-def digest(*shared: Any) -> str:
+def setup_digest(*shared: Any) -> str:
     """Stands for all that the methods must have in common, such as the decoder, the texts and the questions."""
     return hashlib.sha256(json.dumps(shared).encode()).hexdigest()[:12]
 
@@ -116,31 +116,32 @@ class Race:
         found = self.worker.call(call="ask", method=method, context=model.layout.sink + ids, sizes=sizes, **questions)
         return [Outcome(**outcome) for outcome in found]
 
-    def source(self, method: str, prompt: str) -> dict[str, Any]:
+    def source(self, method: str, setup: str) -> dict[str, Any]:
         """What a row was measured on."""
         if method not in self.compressors:
-            return {"prompt": prompt}
+            return {"setup": setup}
         model = self.compressors[method]
-        return {"prompt": prompt, "compressor": model.compressor_digest, **harness.stamp(model)}
+        return {"setup": setup, "compressor": model.compressor_digest, **harness.stamp(model)}
 
-    def run(self, methods: Sequence[str], quizzes: Sequence[Quiz], prompt: str, file: Path) -> None:
-        """Add what the file lacks. A row starts again if its compressor or the `prompt`, a `digest`, has changed."""
+    def run(self, methods: Sequence[str], quizzes: Sequence[Quiz], setup: str, file: Path) -> None:
+        """Add what the file lacks. A row starts again if its compressor or the `setup_digest` has changed."""
         result = harness.load(file) | {"decoder": self.model.decoder_name, "documents": len(quizzes)}
-        rows = result["rows"] = {name: row for name, row in result.get("rows", {}).items() if row["prompt"] == prompt}
+        rows = result["rows"] = {name: row for name, row in result.get("rows", {}).items() if row["setup"] == setup}
         for method in methods:
-            names, source = row_names(method), self.source(method, prompt)
+            names, source = row_names(method), self.source(method, setup)
             if not source.items() <= rows.get(names[0], {}).items():
                 rows |= {name: {**source, "tokens": 0, "bytes": 0, "seconds": 0, "scores": []} for name in names}
-            done = len(rows[names[0]]["scores"])
-            for quiz in tqdm(quizzes[done:], TITLES[method], len(quizzes), initial=done):
-                for name, outcome in zip(names, self.outcomes(method, quiz), strict=True):
-                    rows[name]["scores"].append(" ".join(f"{score:.4g}" for score in quiz.score(outcome.replies)))
-                    rows[name]["tokens"] += len(self.model.layout.ids(quiz.text))
-                    rows[name]["bytes"] += outcome.size
-                    rows[name]["seconds"] = round(rows[name]["seconds"] + outcome.seconds, 3)
-                if method in PEERS:
-                    result["versions"] = self.worker.call(call="versions")
-                harness.save(file, result, quiet=True)
+        done = {method: len(rows[row_names(method)[0]]["scores"]) for method in methods}
+        jobs = [(method, quiz) for at, quiz in enumerate(quizzes) for method in methods if at >= done[method]]
+        for method, quiz in tqdm(jobs, desc="Texts and methods"):
+            for name, outcome in zip(row_names(method), self.outcomes(method, quiz), strict=True):
+                rows[name]["scores"].append(" ".join(f"{score:.4g}" for score in quiz.score(outcome.replies)))
+                rows[name]["tokens"] += len(self.model.layout.ids(quiz.text))
+                rows[name]["bytes"] += outcome.size
+                rows[name]["seconds"] = round(rows[name]["seconds"] + outcome.seconds, 3)
+            if method in PEERS:
+                result["versions"] = self.worker.call(call="versions")
+            harness.save(file, result, quiet=True)
         harness.save(file, result)
 
 
@@ -161,8 +162,9 @@ def compressed(model: PicCompressorModel, quiz: Quiz, ratio: float) -> Outcome:
 
 
 def estimate(scores: list[list[float]]) -> dict[str, float]:
-    """The mean of scores that are grouped by text, with its 95% interval."""
-    return summarize({"row": {"score": scores}})["row"]["score"]
+    """The mean of scores by text, with its 95% interval: from drawing texts or single questions, whichever is wider."""
+    groupings = {"texts": scores, "questions": [[score] for text in scores for score in text]}
+    return max(summarize({"row": groupings})["row"].values(), key=lambda found: found["high"] - found["low"])
 
 
 def figures(result: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -94,7 +94,9 @@ def headline() -> list[str]:
     best = max(("KVzip", "KVgrad"), key=lambda press: sum(means[f"{press} {ratio}"] for ratio in RATIOS))
     ours, theirs = (" and ".join(f"{means[f'{method} {ratio}']:.0f}" for ratio in RATIOS) for method in ("kv", best))
     cases = sum(len(line.split()) for line in result["tasks"])
-    what = f"RULER's tasks at 4x and 16x, {cases} cases on {result['documents']} texts of 4,000 tokens (135M)"
+    what = (
+        f"Tasks adapted from RULER at 4x and 16x: {cases} cases on {result['documents']} texts of 4,000 tokens (135M)"
+    )
     return [what, ours, f"{best} {theirs}; the text {means['full_text']:.0f}"]
 
 
@@ -107,7 +109,7 @@ def main() -> None:
     options = peers_race.parse(parser)
     contexts = load_cases(options.data)
     model = load_checkpoint(options.model, device_map=torch.device(options.device), answer_rank=0)
-    prompt = peers_race.digest(model.config.base_model, model.layout.sink, str(model.dtype), contexts)
+    setup = peers_race.setup_digest(model.config.base_model, model.layout.sink, str(model.dtype), contexts)
     contexts = contexts[: options.contexts]
     # A plain decoder has no trained compressor.
     methods = [method for method in options.methods if method not in ("kv", "in_context") or not is_calibrated(model)]
@@ -115,7 +117,7 @@ def main() -> None:
     tasks = [" ".join(case["task"] for case in cases) for cases in contexts]
     harness.save(options.json, harness.load(options.json) | {"tasks": tasks, "documents": len(tasks)}, quiet=True)
     quizzes = [make_quiz(model, cases) for cases in contexts]
-    Race(model, compressors, options.kvpress_python, ROUTE_BYTES).run(methods, quizzes, prompt, options.json)
+    Race(model, compressors, options.kvpress_python, ROUTE_BYTES).run(methods, quizzes, setup, options.json)
     print(score_table(harness.load(options.json)))
 
 

@@ -1,7 +1,8 @@
-"""Writes cases of RULER's tasks that share their contexts, for a machine on which each context is dear.
+"""Writes cases adapted from RULER that share their contexts, to save compressing a context for every case.
 
-No question is seen while compressing, so one context can hold the needles of many cases. They come from lm-eval's
-generators, which need `pip install wonderwords nltk` and fetch NLTK's sentence splitter when they are imported.
+No question is seen while compressing, so one context can hold the needles of many cases. Multi-key needles and chains
+of variables are lm-eval's, which needs `pip install wonderwords nltk` and fetches a sentence splitter when imported.
+The other needles are in words of their own, so that no case has more look-alikes than it has in RULER.
 """
 
 import argparse
@@ -16,55 +17,44 @@ from transformers import AutoTokenizer
 from pic_compressor import PicCompressorConfig
 from pic_compressor.data import load_texts
 
-# RULER's single needle resembles nothing else in its context. So each of these is in words of its own.
-SUBJECTS = (
-    "combination of the iron safe",
-    "serial number of the harbour pump",
-    "telephone number of the night ferry",
-    "population of the northern province",
-    "price of the crystal chandelier",
-    "licence number of the delivery van",
-    "weight of the granite statue",
-    "catalogue number of the violin sonata",
-    "distance to the second comet",
-    "account number of the village bakery",
-)
-KEYS, MULTI_VALUE_KEYS, VALUES, CHAINS, HOPS = 10, 3, 4, 2, 4
+SINGLE_SUBJECTS = """combination of the iron safe, serial of the harbour pump, telephone of the night ferry,
+population of the northern province, price of the crystal chandelier, licence of the delivery van, weight of the granite
+statue, catalogue entry of the violin sonata, distance to the second comet, account of the village bakery, password of
+the old library, mileage of the steam engine, budget of the new hospital, salary of the opera singer, barcode of the
+honey jar, patent of the folding ladder, area of the pine forest, volume of the mountain lake, attendance at the summer
+fair, circulation of the evening newspaper, frequency of the radio beacon, age of the amber fossil, debt of the wool
+merchant, altitude of the weather balloon, score of the chess champion, harvest of the olive grove"""
+PLURAL_SUBJECTS = ("winning lottery tickets", "unpaid garage invoices", "missing museum badges")
+KEYS, VALUES, HOPS = 4, 4, 4
 TOKENS_FOR_A_VALUE = 12
-EXAMPLE_NOISES = 6
-QUESTION_ROOM = 96  # tokens of a context's length that are left for the question and the reply
+QUESTION_ROOM = 96  # tokens of the length that are left for the question and the reply
 
 Needles = tuple[list[str], dict[str, Any]]  # sentences to hide in this order, and the case that asks for them
 
 
-def case(task: str, question: str, prefix: str, answers: list[str], limit: int) -> dict[str, Any]:
-    return {
-        "task": task,
-        "question": "\n" + question,
-        "answer_prefix": prefix,
-        "answer": answers,
-        "max_new_tokens": limit,
-    }
+def case(task: str, question: str, prefix: str, answers: list[str]) -> dict[str, Any]:
+    asked = {"question": "\n" + question, "answer_prefix": prefix}
+    return {"task": task, **asked, "answer": answers, "max_new_tokens": TOKENS_FOR_A_VALUE * len(answers)}
 
 
-def single_needle(subject: str) -> Needles:
-    value = str(random.randrange(10**6, 10**7))
-    question = f"What is the {subject} mentioned in the provided text?"
-    prefix = f"The {subject} mentioned in the provided text is"
-    return [f"The {subject} is: {value}."], case("Needle", question, prefix, [value], TOKENS_FOR_A_VALUE)
+def worded_needles(subject: str, count: int) -> Needles:
+    values = list(map(str, random.sample(range(10**6, 10**7), count)))
+    task, start, verb = ("Needle", "The", "is") if count == 1 else ("Multi-value", "One of the", "are")
+    question = f"What {'is' if count == 1 else 'are all'} the {subject} mentioned in the provided text?"
+    prefix = f"The {subject} mentioned in the provided text {verb}"
+    return [f"{start} {subject} is: {value}." for value in values], case(task, question, prefix, values)
 
 
-def keyed_needles(task: str, count: int, values: int, tokenizer: Any) -> list[Needles]:
-    """lm-eval's samples, without their haystack."""
+def keyed_needles(tokenizer: Any) -> tuple[str, list[Needles]]:
+    """The words that open a context, and lm-eval's samples without their haystack."""
     from lm_eval.tasks.ruler.niah_utils import TEMPLATE, generate_samples
 
     kinds = {"type_haystack": "repeat", "type_needle_k": "words", "type_needle_v": "numbers", "template": TEMPLATE}
     found, hay = [], "Hay."
-    for sample in generate_samples(hay, tokenizer, max_seq_length=400, num_samples=count, num_needle_v=values, **kinds):
-        _, *needles, question = (line for line in sample["input"].splitlines() if line != hay)
-        limit = values * TOKENS_FOR_A_VALUE
-        found.append((needles, case(task, question, sample["gen_prefix"], sample["outputs"], limit)))
-    return found
+    for sample in generate_samples(hay, tokenizer, max_seq_length=400, num_samples=KEYS, **kinds):
+        opening, needle, question = (line for line in sample["input"].splitlines() if line != hay)
+        found.append(([needle], case("Multi-key", question, sample["gen_prefix"], sample["outputs"])))
+    return opening + "\n", found
 
 
 def chain() -> Needles:
@@ -74,32 +64,25 @@ def chain() -> Needles:
     setting: Any = CONFIG["variable_tracking"]
     fields = {"query": statements[0].split()[-1], "num_v": len(names)}
     question, prefix = setting["template"].splitlines()[-1].format(**fields), setting["answer_prefix"].format(**fields)
-    return statements, case("Variables", question, prefix.strip(), names, setting["tokens_to_generate"])
-
-
-def opening() -> str:
-    """RULER's worked example of tracking variables, and its request to remember the needles."""
-    from lm_eval.tasks.ruler.niah_utils import TEMPLATE
-    from lm_eval.tasks.ruler.vt_utils import generate_input_output
-
-    example, names = generate_input_output(EXAMPLE_NOISES, 1, HOPS, is_icl=True)
-    return f"{example} {' '.join(names)}\n\n{TEMPLATE.splitlines()[0].format(type_needle_v='numbers')}\n"
+    return statements, case("Variables", question, prefix.strip(), names) | {
+        "max_new_tokens": setting["tokens_to_generate"]
+    }
 
 
 def context_cases(prose: list[int], tokenizer: Any, length: int) -> list[dict[str, Any]]:
     """The cases of one context, whose haystack starts as the ids `prose` do."""
     from nltk import sent_tokenize
 
-    hidden = [*map(single_needle, SUBJECTS), *keyed_needles("Multi-key", KEYS, 1, tokenizer)]
-    hidden += [*keyed_needles("Multi-value", MULTI_VALUE_KEYS, VALUES, tokenizer), *(chain() for _ in range(CHAINS))]
-    start = opening()
-    taken = len(tokenizer.tokenize(" ".join([start, *(needle for needles, _ in hidden for needle in needles)])))
+    opening, keyed = keyed_needles(tokenizer)
+    single = [worded_needles(" ".join(subject.split()), 1) for subject in SINGLE_SUBJECTS.split(",")]
+    hidden = [*single, *keyed, *(worded_needles(subject, VALUES) for subject in PLURAL_SUBJECTS), chain()]
+    taken = len(tokenizer.tokenize(" ".join([opening, *(needle for needles, _ in hidden for needle in needles)])))
     sentences = sent_tokenize(tokenizer.decode(prose[: max(0, length - QUESTION_ROOM - taken)]))
     for needles, _ in hidden:
         depths = sorted(random.sample(range(len(sentences) + len(needles)), len(needles)))
         for depth, needle in zip(depths, needles, strict=True):
             sentences.insert(depth, needle)
-    return [{"context": start + " ".join(sentences), **asked} for _, asked in hidden]
+    return [{"context": opening + " ".join(sentences), **asked} for _, asked in hidden]
 
 
 def main() -> None:
