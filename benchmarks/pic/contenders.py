@@ -62,6 +62,7 @@ def stock(model: PicCompressorModel, embeddings: Tensor) -> dict[str, float]:
             cache.crop(-extra)
         return lambda ids: forward(cache, model.embed(ids))
 
+    model.reader.load_weights()
     growing = DynamicCache()
     result = {"prepare": seconds(lambda: forward(growing, embeddings)), "bytes": cache_bytes(growing)}
     fixed = StaticCache(model.decoder.config, len(embeddings) + model.question_tree([QUESTION]).height + DECODED_TOKENS)

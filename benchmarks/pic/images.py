@@ -77,7 +77,8 @@ def quality(samples: Sequence[Sample], rows: Sequence[dict[str, Any]]) -> dict[s
 def speed(model: PicCompressorModel, sample: Sample, folder: Path) -> dict[str, Any]:
     """From the vision tower's output, which every method needs once."""
     (picture,) = training.look_at(model, [sample.image], folder)
-    contenders.through_reader(model, model.compress(contenders.QUESTION))  # every first call is paid
+    contenders.stock(model, model.embed(model.layout.sink))  # every first call is paid
+    contenders.through_reader(model, model.compress(contenders.QUESTION))
     ways = {"stock": contenders.stock(model, torch.cat([model.embed(model.layout.sink), picture.embeddings]))}
     ways["full_text"] = contenders.through_reader(model, picture)
     began, memory = now(), model.compress(picture, RATIOS[0])
