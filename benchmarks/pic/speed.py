@@ -125,7 +125,7 @@ def main() -> None:
     stamp, passages = harness.stamp(model), paragraphs(model, options.data, options.tokens)
     text = "\n\n".join(passage.text for passage in passages)
     if "speed" in options.parts:
-        questions = [passage.questions[0].text for passage in passages[:: -(-len(passages) // TIMED_QUESTIONS)]]
+        questions = [passage.questions[0].text for passage in random.Random(0).choices(passages, k=TIMED_QUESTIONS)]
         speed(model, excerpt(model, text, 64), questions[:1])  # every first call is paid
         result = {"hardware": hardware(model), "ways": speed(model, text, questions)}
         harness.save(options.json, harness.load(options.json) | {"speed": stamp | result})
