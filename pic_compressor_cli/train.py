@@ -138,6 +138,8 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
         training.add_answer_adapter(model, options.answer_rank)
         if options.frozen_compressor:
             model.compressor.requires_grad_(False)
+        elif options.even_share:
+            model.config.fit_values = False  # learned corrections take the fit's place, which then gains nothing
     elif is_qa and options.prompt_steps and lacks_prompt and model.answer_adapter is None:
         say(args, f"Training the task prompt on plain text for {options.prompt_steps} steps.")
         training.train_prompt(model, data, args, options.prompt_steps, facts, options.answer_lead)
@@ -261,7 +263,7 @@ def announce(model: PicCompressorModel, trainer: training.PicTrainer, examples: 
     lines = [
         f"{examples:,} examples, {expected.steps:,} steps: expect about {expected.seconds / 60:,.1f} minutes and "
         f"{expected.peak_bytes / 1e9:.1f} GB of memory in each process.",
-        f"At {config.ratio:g}x a stored token takes {token_bytes:,.0f} bytes ({config.carrier}, {model.dtype}).",
+        f"At {config.ratio:g}x a stored token takes {token_bytes:,.0f} bytes ({config.carrier}).",
     ]
     say(trainer.args, *lines)
 

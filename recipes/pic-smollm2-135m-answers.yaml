@@ -1,4 +1,4 @@
-# The default checkpoint, before its last stage: the answer adapter and the compressor learn together, on lone segments.
+# The default checkpoint, last stage: the answer adapter and the compressor learn together, on lone segments.
 # It also takes local data, as --question_data, --text_data and --table_data: docs/pic-training.md lists it.
 init_from: runs/pic-smollm2-135m-answers-text
 context_slots: 0

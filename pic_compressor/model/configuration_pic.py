@@ -36,9 +36,11 @@ class PicCompressorConfig(PreTrainedConfig):
         salience: what a token is worth; `counted` from its rarity, or `learned` from where answers lie.
         method: how `compress` scores cells: by the compressor, in `one-pass`, or by the `exact` oracle.
         fit_values: an even memory's values are fitted to the attention that was dropped. That reads the text twice.
+            Training on even memories turns it off.
         ratio: tokens to a slot, where `compress` is given no other.
         segment_size: the most tokens that attend to each other.
         context_slots: how many of the slots before it a segment attends to (`selected` only); with 0 it stands alone.
+            On a GPU it attends to up to as many tokens instead, and grows to 1,024 tokens, so that none waits.
         compressor_layers: how many of the base's layers memory tokens run through; all, for `corrected` kv slots.
         lora_rank, lora_targets: the compressor's adapter. Alpha equals the rank.
         correction_rank: the rank of the key and value corrections.

@@ -34,12 +34,9 @@ FINAL = 0.07  # the last examples have memories as they are in use: soft gates f
 MOST_EVEN_RATIO = 16
 EXCERPT_CHARACTERS = 520
 EXCERPT_MARGIN = 60  # an answer that is closer than this to an excerpt's edge is neither asked for nor declined
-MOST_PLAIN_PASSAGES = 3
 PLAIN_TOKENS = 110  # of the distilled branches
 BRANCH_TOKENS = 22
-QUOTATIONS = 3  # at most
-CHAT_TURNS = 4
-EVEN_QUESTIONS = 2  # engines read even memories without the adapter, so plain branches get the others' tokens
+QUOTATIONS = CHAT_TURNS = 3  # at most
 
 
 @dataclass
@@ -175,12 +172,10 @@ class AnswerStream(Dataset[Example]):
             )
             for text in parts
         ]
-        stem = model.question_tree(["?"]).stem
-        if ratio == AS_TEXT or is_final or len(texts) > MOST_PLAIN_PASSAGES or rng.random() >= self.mix.plain:
-            return example(parts if ratio == AS_TEXT else context, ratio, stem, branches)
-        row = example(context, ratio, stem, branches[:EVEN_QUESTIONS] if even else branches)
-        plain = self._plain_branches(whole, reading.following, questions, PLAIN_TOKENS * (1 + even), rng)
-        return with_branches(row, plain, are_plain=True)
+        row = example(parts if ratio == AS_TEXT else context, ratio, model.question_tree(["?"]).stem, branches)
+        if ratio == AS_TEXT or is_final or len(texts) > 2 or rng.random() >= self.mix.plain:
+            return row
+        return with_branches(row, self._plain_branches(whole, reading.following, questions, rng), are_plain=True)
 
     def _question_branches(self, questions: list[Question], rng: random.Random) -> list[Branch]:
         asked = [q.text.lower().rstrip("?") or q.text if rng.random() < CASUAL else q.text for q in questions]
@@ -188,9 +183,7 @@ class AnswerStream(Dataset[Example]):
         pairs = zip(self.model.question_tree(asked).branches, answers, strict=True)
         return [(given, answer) for given, answer in pairs if len(answer) <= ANSWER_TOKENS]
 
-    def _plain_branches(
-        self, text: str, following: str, questions: list[Question], tokens: int, rng: random.Random
-    ) -> list[Branch]:
+    def _plain_branches(self, text: str, following: str, questions: list[Question], rng: random.Random) -> list[Branch]:
         """The text's continuation, quotations from it, and chat turns about it. The teacher scores every reply."""
         layout, found = self.model.layout, sentences(text)
         gap, continuation = layout.ids("\n\n"), layout.ids(following)
@@ -198,9 +191,7 @@ class AnswerStream(Dataset[Example]):
         starts = [0, *(mark.end() for mark in re.finditer(r"\n|[.;] ", text[:-2]))]
         quotations = [layout.ids(text[start:][: 8 * BRANCH_TOKENS]) for start in starts]
         choices = [(gap + ids[:1], ids[1:BRANCH_TOKENS]) for ids in quotations if ids[1:]]
-        rng.shuffle(choices)
-        choices.sort(key=lambda choice: not re.search(r"\d{3}", layout.text(choice[1])))  # numbers are lost first
-        del choices[QUOTATIONS:]
+        choices = rng.sample(choices, min(len(choices), QUOTATIONS))
         turns = [(rng.choice(REQUESTS), rng.choice(found))] if found else []
         for question in questions:
             if answer := question.answers[0]:
@@ -209,7 +200,7 @@ class AnswerStream(Dataset[Example]):
         for request, reply in rng.sample(turns, min(len(turns), CHAT_TURNS)):
             choices.append((gap + layout.ids(request) + layout.turn_end, layout.ids(reply)[:BRANCH_TOKENS]))
         for branch in rng.sample(choices, len(choices)):
-            if sum(len(given) + len(scored) for given, scored in branches) < tokens:
+            if sum(len(given) + len(scored) for given, scored in branches) < PLAIN_TOKENS:
                 branches.append(branch)
         return branches
 
