@@ -138,6 +138,8 @@ class PicTrainer(Trainer):
             self._settings = run_settings(self.args, origin) | model_settings(self.model)
         caveat = self._resume(Path(str(checkpoint))) if checkpoint else {}
         self._throughput = None
+        for reader in (self.model.reader, self.model.compressor.reader):
+            reader.load_weights()  # at once, and not matrix by matrix as the first gradients need them
         try:
             output = super().train(resume_from_checkpoint=checkpoint, **kwargs)
         finally:  # a bar that an error leaves open would be drawn over its message

@@ -17,7 +17,7 @@ KERNELS = "store_tokens", "read_page", "join_pages"
 def compile_kernel(kernel, cell_type, options, capability):
     """As a launch would, which finds every tensor aligned to 16 bytes."""
     types = dict.fromkeys(("keys", "values", "queries", "outputs"), f"*{cell_type}") | {"scale": "fp32"}
-    types |= dict.fromkeys(("positions", "frequencies", "reads", "totals"), "*fp32")
+    types |= dict.fromkeys(("positions", "frequencies", "partials", "log_sums"), "*fp32")
     signature = {name: "constexpr" if name in options else types.get(name, "*i64") for name in kernel.arg_names}
     constants = {name: value for name, value in options.items() if name in signature}
     aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}

@@ -8,8 +8,9 @@ from accelerate import dispatch_model
 from torch.testing import assert_close
 
 from benchmarks.pic import gpu
-from pic_compressor import PicCompressorConfig, PicCompressorModel
-from pic_compressor.model.attention import flash, pages
+from pic_compressor import PicCompressorConfig, PicCompressorModel, training
+from pic_compressor.backends.cuda.compiling import has_failed
+from pic_compressor.model.attention import flash
 
 from . import tiny
 
@@ -31,28 +32,29 @@ def error(found, expected):
     return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
-def test_the_benchmark_runs_on_a_cpu_at_a_tiny_size():
+def test_the_benchmark_runs_on_a_cpu_at_a_tiny_size(monkeypatch):
+    monkeypatch.setattr(gpu, "TIMED_STEPS", 2)
     model = gpu.random_model(SMALL, torch.device("cpu"), torch.float32)
-    result = gpu.measure(model, 80, free_bytes=2 * 80 * (2 * 2 * 4 * 8 * 4))  # two plain rows
-    assert (result["pic"]["rows"], result["plain"]["rows"], result["pic_over_plain"]["rows"]) == (8, 2, 4)
-    assert all(0 < own < float("inf") for own in result["pic_over_plain"].values())
+    figures = gpu.measure(model, 80, (2,))
+    assert [len(column) for column in figures.values()] == [3, 3, 4, 3]
+    assert all(0 < figure < float("inf") for column in figures.values() for figure in column.values())
+    assert len(gpu.report(figures).splitlines()) == 2 + 4
 
 
-def test_the_search_for_the_largest_batch_steps_down_past_those_that_do_not_fit(monkeypatch):
+def test_the_benchmark_leaves_out_the_batches_that_do_not_fit():
     def decode(rows):
         if rows > 20:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return 5.0 * rows
 
-    monkeypatch.setattr(gpu, "release", lambda: None)
-    assert gpu.largest_batch(decode, 40) == (20, 100)
+    assert list(gpu.rates(decode, (1, 16, 96)).values()) == [5, 80]
 
 
 @on_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("count, width, cells", [(120, 7, 256), (9, 700, 64), (flash.MOST_SEQUENCES + 9, 1, 16)])
 def test_the_flash_kernel_reads_pages_as_masked_products_do(dtype, count, width, cells):
-    queries, keys, values = (torch.randn(count, own, 128, dtype=dtype, device=CUDA) for own in (width, cells, cells))
+    queries, keys, values = (torch.randn(count, n, 128, dtype=dtype, device=CUDA) for n in (width, cells, cells))
     lengths = torch.randint(1, cells + 1, (count,), dtype=torch.int32, device=CUDA)
     assert flash.has_kernel(keys.device, dtype, 128)
     read, totals = flash.read_pages(queries, keys, values, lengths, 0.1)
@@ -63,16 +65,16 @@ def test_the_flash_kernel_reads_pages_as_masked_products_do(dtype, count, width,
 
 
 @on_gpu
-@pytest.mark.parametrize("bits", [None, 8])
-def test_a_graph_over_flash_attention_gives_the_logits_of_a_plain_pass(large, bits, monkeypatch):
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_replayed_steps_give_the_logits_of_the_general_path(large, bits, monkeypatch):
     """Random layers amplify rounding, so the measure is how far another memory moves the logits."""
     memories = [large.compress(gpu.random_text(tokens, tokens)) for tokens in (gpu.TOKENS, 900)]
-    memories, ids = [own.quantize(bits) if bits else own for own in memories], torch.ones(2, 4, device=CUDA).long()
+    memories, ids = [x.quantize(bits) if bits else x for x in memories], torch.ones(2, 4, device=CUDA).long()
     reply = large.generate(ids, memory=memories, **REPLY)
-    assert reply.cache.step.graph is not None and reply.cache.shared[0].layers[0].lengths is not None
-    monkeypatch.setattr(pages, "has_kernel", lambda *_: False)
+    assert large.reader.backend.graphs.graphs and not has_failed.is_set()
+    monkeypatch.setenv("PIC_KERNELS", "0")
     with torch.no_grad():
-        other, plain = (large(reply.sequences[:, :-1], memory=own).logits[:, 3:] for own in (memories[::-1], memories))
+        other, plain = (large(reply.sequences[:, :-1], memory=x).logits[:, 3:] for x in (memories[::-1], memories))
     for step, logits in enumerate(reply.logits):
         assert error(logits, plain[:, step]) < 0.25 * error(other[:, step], plain[:, step])
 
@@ -83,13 +85,13 @@ def test_in_float32_a_graph_writes_what_the_cpu_does():
     ids, identity = torch.ones(2, 4).long(), model.fingerprint
     expected = model.generate(ids, memory=model.compress(text, ratio=1), **REPLY)
     found = model.to(CUDA).generate(ids.to(CUDA), memory=model.compress(text, ratio=1), **REPLY)
-    assert found.cache.step.graph is not None and model.fingerprint == identity
+    assert model.reader.backend.graphs.graphs and not has_failed.is_set() and model.fingerprint == identity
     assert_close(torch.stack(found.logits).cpu(), torch.stack(expected.logits), atol=1e-3, rtol=1e-3)
 
 
 @on_gpu
-def test_compression_makes_the_host_wait_twice_for_each_segment(large):
-    segments, text = 8, gpu.random_text(8 * large.config.segment_size)
+def test_compression_makes_the_host_wait_once_for_each_batch_of_segments(large):
+    text = gpu.random_text(16_000)
     large.compress(text)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -98,7 +100,23 @@ def test_compression_makes_the_host_wait_twice_for_each_segment(large):
             large.compress(text)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert 0 < sum("called a synchronizing" in str(own.message) for own in caught) <= 2 * segments + 1
+    assert 0 < sum("called a synchronizing" in str(x.message) for x in caught) <= 5
+    assert not has_failed.is_set()
+
+
+@on_gpu
+def test_compiled_training_gives_the_general_paths_gradients(base, monkeypatch):
+    model = tiny.make_model(base).to(CUDA).train()
+    batch = training.PicCollator()(training.qa_examples(model, tiny.passages(4), training.Mix())[:4])
+
+    def gradients():
+        weights = [x for x in model.compressor.parameters() if x.requires_grad]
+        return torch.autograd.grad(model(**batch).loss, weights)
+
+    found = gradients()
+    assert model.reader.backend and not has_failed.is_set()
+    monkeypatch.setenv("PIC_KERNELS", "0")
+    assert_close(found, gradients(), atol=1e-3, rtol=1e-2)
 
 
 @on_gpu

@@ -6,11 +6,11 @@ import json
 import threading
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,6 +28,7 @@ pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="with
 
 from pic_compressor.backends.cuda import attention, backend, kernels, page_table  # noqa: E402
 
+COMPILE = compiling._compile
 CLOSE = dict(atol=3e-4, rtol=3e-4)
 PARTLY_TURNED = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 STRETCHED = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
@@ -137,8 +138,8 @@ def test_the_servers_rows_and_an_adapters_branches_are_replayed(qwen, fast):
     assert len(recorded) == 4
 
 
-def test_compiled_layers_compress_and_train_as_the_modules_do_in_whole_graphs(fast, monkeypatch):
-    model, traced = make("qwen3"), []
+def test_the_layers_compress_and_train_as_the_modules_do(fast, monkeypatch):
+    model = make("qwen3")
     model.answer_adapter.requires_grad_(True)
     batch = training.PicCollator()([training.qa_examples(model, tiny.passages(1), training.Mix())[0]])
 
@@ -147,15 +148,28 @@ def test_compiled_layers_compress_and_train_as_the_modules_do_in_whole_graphs(fa
         weights = [x for x in model.parameters() if x.requires_grad]
         return loss, [x for x in torch.autograd.grad(loss, weights, allow_unused=True) if x is not None]
 
-    def compile_whole(function):
-        keep = aot_autograd(fw_compiler=lambda graph, _: traced.append(function.__name__) or graph)
-        return torch.compile(function, dynamic=True, fullgraph=True, backend=keep)
-
-    expected, _ = use(), fast()
+    expected, _, ran = use(), fast(), set()
     monkeypatch.setattr(backend, "MOST_REPLAYED_TOKENS", 0)
-    monkeypatch.setattr(compiling, "_compile", functools.cache(compile_whole))
+    monkeypatch.setattr(compiling, "_compile", lambda function: ran.add(function.__name__) or function)
     assert_close(use(), expected, **CLOSE)
-    assert {"before_attention", "after_attention"} <= set(traced)
+    assert ran == {"before_attention", "after_attention", "_losses"}
+
+
+def test_a_layer_compiles_once_into_two_whole_graphs_whatever_the_tokens(qwen, fast, monkeypatch):
+    """An input from the host, such as a number that the compiler left variable, could not be recorded."""
+    inputs = []
+
+    def keep(graph, examples):
+        inputs.append(examples)
+        return graph
+
+    fast()
+    monkeypatch.setattr(backend, "MOST_REPLAYED_TOKENS", 0)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, fullgraph=True, backend=keep))
+    monkeypatch.setattr(compiling, "_compile", functools.cache(COMPILE.__wrapped__))
+    read(qwen, [[]], [[list(range(9, 14))], [list(range(9, 16))]])
+    assert len(inputs) == 2
+    assert all(x.dim() for examples in inputs for x in examples if isinstance(x, torch.Tensor))
 
 
 @pytest.mark.parametrize("fault", ["compiler", "graph", "kernel"])
@@ -214,11 +228,12 @@ def test_a_step_takes_a_few_launches_and_no_wait_whatever_the_layers_and_rows(fa
     assert counts[0] == counts[1] <= 20
 
 
-def test_the_kernels_compile_for_ampere_and_hopper(python):
+def test_the_kernels_compile_for_ampere_and_hopper(python, tmp_path):
     """The interpreter passes over types and limits that the compiler does not."""
     layer = SimpleNamespace(kv_heads=4, group=7, head_size=128)
     variants = [attention.reading_options(layer, torch.bfloat16, 16, 4)]
-    script = tiny.Path(__file__).with_name("compile_kernels.py").read_text()
-    printed = python(script, kernels.__file__, "bf16", json.dumps(variants), env={"TRITON_INTERPRET": "0"})
+    script = Path(__file__).with_name("compile_kernels.py").read_text()
+    environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    printed = python(script, kernels.__file__, "bf16", json.dumps(variants), env=environment)
     shared_bytes = list(map(int, printed.split()))
     assert len(shared_bytes) == 6 and max(shared_bytes) <= 99 * 1024  # what the smallest Ampere gives a program

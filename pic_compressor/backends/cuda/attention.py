@@ -50,14 +50,14 @@ class PagedAttention:
     def read(self, layer: AttentionLayer, queries: Tensor) -> Tensor:
         pages, ranges = self.addresses.pages[layer.cache_index], self.addresses.ranges[layer.cache_index]
         options, queries = reading_options(layer, queries.dtype, self.query_rows, self.bits), queries.contiguous()
-        totals = self.position_ids.new_empty(len(pages), self.query_rows)
-        reads, outputs = totals.new_empty(*totals.shape, options["WIDTH"]), torch.empty_like(queries)
-        frequencies = layer.rotary.frequencies if len(layer.rotary.frequencies) else totals.new_zeros(layer.head_size)
+        log_sums = self.position_ids.new_empty(len(pages), self.query_rows)
+        partials, outputs = log_sums.new_empty(*log_sums.shape, options["WIDTH"]), torch.empty_like(queries)
+        frequencies = layer.rotary.frequencies if len(layer.rotary.frequencies) else log_sums.new_zeros(layer.head_size)
         kernels.read_page[(len(pages),)](
-            queries, self.position_ids, pages, frequencies, reads, totals, layer.scale, **options
+            queries, self.position_ids, pages, frequencies, partials, log_sums, layer.scale, **options
         )
         del options["STEP"], options["BITS"]
-        kernels.join_pages[(len(queries), layer.heads)](reads, totals, pages, ranges, outputs, **options)
+        kernels.join_pages[(len(queries), layer.heads)](partials, log_sums, pages, ranges, outputs, **options)
         return outputs
 
 

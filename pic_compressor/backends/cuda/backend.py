@@ -35,12 +35,8 @@ class CudaBackend:
     """It declines the memory tokens' passes, whose adapters are PEFT's modules."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self.architecture, self.layers, self.graphs = (
-            decoder,
-            decoder.architecture,
-            Layers(decoder),
-            Graphs(),
-        )
+        self.decoder, self.architecture = decoder, decoder.architecture
+        self.layers, self.graphs = Layers(decoder), Graphs()
         self._prepared: WeakKeyDictionary[MemoryCache, _Prepared] = WeakKeyDictionary()
         self._tried: set[tuple[int, int]] = set()  # the variants of the kernels that have passed their trial
 

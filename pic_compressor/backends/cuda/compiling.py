@@ -37,9 +37,10 @@ def falling_back() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        has_failed.set()
-        cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
-        warnings.warn(f"PIC's GPU kernels failed, so it takes its slower, general path. {cause}", stacklevel=3)
+        if not has_failed.is_set():
+            has_failed.set()
+            cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+            warnings.warn(f"PIC's GPU kernels failed, so it takes its slower, general path. {cause}", stacklevel=3)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

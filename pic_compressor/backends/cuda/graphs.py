@@ -16,7 +16,10 @@ _last_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 @contextmanager
 def in_turn(device: torch.device) -> Iterator[None]:
-    """Work within runs on `device`, after all earlier such work, whichever thread and stream that came from."""
+    """Work within runs on `device`, after all earlier such work, whichever thread and stream that came from.
+
+    Threads take turns only to launch it, so several devices still work at once.
+    """
     with _lock, torch.cuda.device(device):
         stream = torch.cuda.current_stream()
         if _last_streams.get(device, stream) != stream:

@@ -1,7 +1,7 @@
 """Triton's kernels for attention over pages. Their naive twin is `model.attention.reference`.
 
 A page is a run of one head's cells, with the tokens that read it. The kernels find it by the addresses in a table, so
-a recorded graph holds no address of a cache, and serves any.
+a recorded graph holds no address of a cache, and serves any. This file imports nothing of ours, so it compiles alone.
 """
 
 import math
@@ -39,8 +39,8 @@ def read_page(
     positions: tl.tensor,
     pages: tl.tensor,
     frequencies: tl.tensor,
-    reads: tl.tensor,
-    totals: tl.tensor,
+    partials: tl.tensor,
+    log_sums: tl.tensor,
     scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -58,28 +58,27 @@ def read_page(
     page, rows = pages + number * FIELDS, tl.arange(0, ROWS)
     is_query = rows < tl.load(page + TOKENS) * GROUP
     tokens = tl.load(page + FIRST_TOKEN) + rows // GROUP
-    asking = tl.load(positions + tokens, is_query, other=-1.0)
-    length = tl.where(tl.max(asking, 0) < 0, 0, tl.load(page + LENGTH)).to(tl.int32)  # padding reads nothing
+    query_positions = tl.load(positions + tokens, is_query, other=-1.0)
+    length = tl.where(tl.max(query_positions, 0) < 0, 0, tl.load(page + LENGTH)).to(tl.int32)  # padding reads nothing
 
     half = tl.arange(0, WIDTH // 2)[None, :]
     heads = (tokens * KV_HEADS + tl.load(page + HEAD)) * GROUP + rows % GROUP
     at, is_real = queries + heads[:, None] * SIZE + half, is_query[:, None] & (half < SIZE // 2)
-    first, second = tl.load(at, is_real, other=0.0), tl.load(at + SIZE // 2, is_real, other=0.0)
+    tile = tl.load(at, is_real, other=0.0), tl.load(at + SIZE // 2, is_real, other=0.0), query_positions
     if BITS == 0:  # noqa: SIM114 (this branch is chosen when compiling, and the next when running)
-        read, total = _attend(first, second, asking, page, length, frequencies, scale, SIZE, WIDTH, ROWS, STEP, 0)
+        output, log_sum = _attend(tile, page, length, frequencies, scale, SIZE, WIDTH, ROWS, STEP, 0)
     elif tl.load(page + STEPS) == 0:
-        read, total = _attend(first, second, asking, page, length, frequencies, scale, SIZE, WIDTH, ROWS, STEP, 0)
+        output, log_sum = _attend(tile, page, length, frequencies, scale, SIZE, WIDTH, ROWS, STEP, 0)
     else:
-        read, total = _attend(first, second, asking, page, length, frequencies, scale, SIZE, WIDTH, ROWS, STEP, BITS)
-    tl.store(reads + (number * ROWS + rows[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :], read, is_query[:, None])
-    tl.store(totals + number * ROWS + rows, total, is_query)
+        output, log_sum = _attend(tile, page, length, frequencies, scale, SIZE, WIDTH, ROWS, STEP, BITS)
+    results = number * ROWS + rows
+    tl.store(partials + results[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], output, is_query[:, None])
+    tl.store(log_sums + results, log_sum, is_query)
 
 
 @triton.jit
 def _attend(
-    first: tl.tensor,
-    second: tl.tensor,
-    asking: tl.tensor,
+    tile: tl.tuple,
     page: tl.tensor,
     length: tl.tensor,
     frequencies: tl.tensor,
@@ -90,33 +89,40 @@ def _attend(
     STEP: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A running softmax over `STEP` cells at a time. Queries and keys come in the halves that rotation pairs."""
+    """A running softmax over `STEP` cells at a time, for a `tile` of queries and their positions.
+
+    Queries and keys come in the two halves whose numbers the rotary embedding pairs.
+    """
+    query_low, query_high, query_positions = tile
+    dtype: tl.constexpr = query_low.dtype
     peak, total = tl.full([ROWS], HIDDEN, tl.float32), tl.zeros([ROWS], tl.float32)
-    read = tl.zeros([ROWS, WIDTH], tl.float32)
+    output = tl.zeros([ROWS, WIDTH], tl.float32)
     positions = _pointer(page + POSITIONS, tl.float32, 4)
-    keys = _pointer(page + KEYS, first.dtype if BITS == 0 else tl.int8, 16)
-    values = _pointer(page + VALUES, first.dtype if BITS == 0 else tl.int8, 16)
+    keys = _pointer(page + KEYS, dtype if BITS == 0 else tl.int8, 16)
+    values = _pointer(page + VALUES, dtype if BITS == 0 else tl.int8, 16)
     steps, frames = _pointer(page + STEPS, tl.float32, 8), _pointer(page + FRAMES, tl.float32, 16)
     for start in range(0, length, STEP):
         cells = start + tl.arange(0, STEP)
         is_cell = cells < length
-        standing = tl.load(positions + cells, is_cell, other=0.0)
+        key_positions = tl.load(positions + cells, is_cell, other=0.0)
         low = _load_cells(keys, steps, frames, cells, is_cell, 0, SIZE // 2, WIDTH // 2, SIZE, BITS)
         high = _load_cells(keys, steps, frames, cells, is_cell, SIZE // 2, SIZE // 2, WIDTH // 2, SIZE, BITS)
         if BITS != 0:  # codes hold keys that are not yet turned
             half = tl.arange(0, WIDTH // 2)
-            cos, sin = _cos_sin(standing[:, None] * tl.load(frequencies + half, half < SIZE // 2, other=0.0)[None, :])
+            rates = tl.load(frequencies + half, half < SIZE // 2, other=0.0)
+            cos, sin = _cos_sin(key_positions[:, None] * rates[None, :])
             low, high = low * cos - high * sin, high * cos + low * sin
-        logits = tl.dot(first, tl.trans(low.to(first.dtype)), input_precision="ieee")
-        logits = tl.dot(second, tl.trans(high.to(first.dtype)), logits, input_precision="ieee")
-        logits = tl.where(is_cell[None, :] & (standing[None, :] <= asking[:, None]), logits * scale, HIDDEN)
+        logits = tl.dot(query_low, tl.trans(low.to(dtype)), input_precision="ieee")
+        logits = tl.dot(query_high, tl.trans(high.to(dtype)), logits, input_precision="ieee")
+        is_seen = is_cell[None, :] & (key_positions[None, :] <= query_positions[:, None])
+        logits = tl.where(is_seen, logits * scale, HIDDEN)
         higher = tl.maximum(peak, tl.max(logits, 1))
         weights, kept = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
         total, peak = total * kept + tl.sum(weights, 1), higher
         states = _load_cells(values, steps + 1, frames + SIZE, cells, is_cell, 0, SIZE, WIDTH, SIZE, BITS)
-        read = tl.dot(weights.to(first.dtype), states.to(first.dtype), read * kept[:, None], input_precision="ieee")
+        output = tl.dot(weights.to(dtype), states.to(dtype), output * kept[:, None], input_precision="ieee")
     total = tl.maximum(total, 1.0)  # only an empty page's is less
-    return read / total[:, None], peak + tl.log(total)
+    return output / total[:, None], peak + tl.log(total)
 
 
 @triton.jit
@@ -161,8 +167,8 @@ def _cos_sin(angles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def join_pages(
-    reads: tl.tensor,
-    totals: tl.tensor,
+    partials: tl.tensor,
+    log_sums: tl.tensor,
     pages: tl.tensor,
     ranges: tl.tensor,
     outputs: tl.tensor,
@@ -177,17 +183,18 @@ def join_pages(
     bounds = ranges + 2 * (token * KV_HEADS + head // GROUP)
     first, end = tl.load(bounds).to(tl.int32), tl.load(bounds + 1).to(tl.int32)
     row = (token - tl.load(pages + first * FIELDS + FIRST_TOKEN)) * GROUP + head % GROUP
-    peak, total, read = tl.full([], HIDDEN, tl.float32), tl.full([], 0.0, tl.float32), tl.zeros([WIDTH], tl.float32)
+    peak, total, output = tl.full([], HIDDEN, tl.float32), tl.full([], 0.0, tl.float32), tl.zeros([WIDTH], tl.float32)
     for start in range(first, end, JOINED_PAGES):
         chosen = start + tl.arange(0, JOINED_PAGES)
         at, is_page = chosen.to(tl.int64) * ROWS + row, chosen < end
-        logs = tl.load(totals + at, is_page, other=HIDDEN)
-        parts = tl.load(reads + at[:, None] * WIDTH + numbers[None, :], is_page[:, None], other=0.0)
+        logs = tl.load(log_sums + at, is_page, other=HIDDEN)
+        parts = tl.load(partials + at[:, None] * WIDTH + numbers[None, :], is_page[:, None], other=0.0)
         higher = tl.maximum(peak, tl.max(logs, 0))
         weights, kept = tl.exp(logs - higher), tl.exp(peak - higher)
-        total, read, peak = total * kept + tl.sum(weights, 0), read * kept + tl.sum(parts * weights[:, None], 0), higher
-    read = (read / tl.maximum(total, 1.0)).to(outputs.dtype.element_ty)
-    tl.store(outputs + (token * KV_HEADS * GROUP + head) * SIZE + numbers, read, numbers < SIZE)
+        total, peak = total * kept + tl.sum(weights, 0), higher
+        output = output * kept + tl.sum(parts * weights[:, None], 0)
+    output = (output / tl.maximum(total, 1.0)).to(outputs.dtype.element_ty)
+    tl.store(outputs + (token * KV_HEADS * GROUP + head) * SIZE + numbers, output, numbers < SIZE)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -24,7 +25,7 @@ class Projection(NamedTuple):
 
 class Norm(NamedTuple):
     weight: Tensor
-    epsilon: float
+    epsilon: Tensor  # (1,). The compiler would pass a number as a tensor on the host
 
 
 class Layer(NamedTuple):
@@ -48,7 +49,8 @@ def _project(inputs: Tensor, projection: Projection) -> Tensor:
 
 
 def _normed(states: Tensor, norm: Norm) -> Tensor:
-    return norm.weight * F.rms_norm(states.float(), states.shape[-1:], eps=norm.epsilon).to(states.dtype)
+    wide = states.float()
+    return norm.weight * (wide * (wide.square().mean(dim=-1, keepdim=True) + norm.epsilon).rsqrt()).to(states.dtype)
 
 
 @compiled
@@ -78,7 +80,8 @@ class Layers:
     """Those of a decoder that `check_plain` admits, under an adapter or none."""
 
     def __init__(self, decoder: Decoder, adapter: Factors | None = None) -> None:
-        self.decoder, self.adapter, self.epsilon = decoder, adapter or {}, decoder.config.rms_norm_eps
+        self.decoder, self.adapter = decoder, adapter or {}
+        self.epsilon = torch.full((1,), decoder.config.rms_norm_eps, dtype=torch.float32, device=decoder.device)
         self.layers = [self._layer(f"{decoder.layers_path}.{at}", layer) for at, layer in enumerate(decoder.layers)]
         mlp = decoder.layers[0].mlp
         self.activation = getattr(mlp, "act_fn", None) or mlp.activation_fn

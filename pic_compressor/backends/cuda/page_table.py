@@ -14,9 +14,10 @@ from ...model.attention.transfers import send
 from ...model.decoder.passes import Pass
 from .kernels import PAGE_FIELDS
 
-PAGE_CELLS = 256  # or a multiple, where a layer would otherwise have more than
-MOST_QUERY_ROWS = 48_000  # in all of its pages. Each row's partial result passes through memory
+PAGE_CELLS = 256  # a page's length is a multiple of this
+MOST_QUERY_ROWS = 48_000  # in a layer's pages together, beyond which pages grow: each row's result is stored
 FEWEST_ROWS, PROMPT_ROWS = 16, 64  # of queries, that one program takes in a step and in a longer pass
+TILED_HEAD_BYTES = 256  # more rows of a larger head would not fit every GPU's shared memory
 FEWEST_PAGES = 128
 TOKEN_STEP = 32
 ROOM = 64  # empty columns that a table lists, so that it serves as many steps
@@ -63,10 +64,12 @@ class PageTable:
     """
 
     def __init__(self, forward: Pass, architecture: Architecture, earlier: "PageTable | None") -> None:
-        cache, (rows, self.width), layer = forward.cache, forward.packing.shape, architecture.cached[0]
+        cache, layer = forward.cache, architecture.cached[0]
+        rows, self.width = forward.packing.shape
         self.shared, self.contexts = list(cache.shared), [row.contexts for row in cache.rows]  # keeps the cells alive
         self.bits = max(_code_widths(cache), default=0)
-        self.query_rows = max(power_of_two(layer.group), FEWEST_ROWS if self.width == 1 else PROMPT_ROWS)
+        is_tiled = self.width > 1 and layer.head_size * architecture.dtype.itemsize <= TILED_HEAD_BYTES
+        self.query_rows = max(power_of_two(layer.group), PROMPT_ROWS if is_tiled else FEWEST_ROWS)
         self.tokens = min(power_of_two(rows * self.width), -(-rows * self.width // TOKEN_STEP) * TOKEN_STEP)
         columns = cache.positions.shape[1] + ROOM
         self.positions = cache.positions.new_empty(rows, columns)
@@ -87,9 +90,8 @@ class PageTable:
         cache = forward.cache
         has_room = forward.packing.shape[1] == self.width and cache.positions.shape[1] <= self.positions.shape[1]
         has_cells = list(map(id, cache.shared)) == list(map(id, self.shared))
-        return (
-            has_room and has_cells and [x.contexts for x in cache.rows] == self.contexts and self.has_buffers_of(cache)
-        )
+        has_rows = [row.contexts for row in cache.rows] == self.contexts
+        return has_room and has_cells and has_rows and self.has_buffers_of(cache)
 
     def addresses(self, cache: MemoryCache) -> Addresses:
         """For the pass whose tokens are the cache's last columns."""
@@ -105,8 +107,10 @@ class PageTable:
         return np.array([[buffer.data_ptr() for buffer in pair] for pair in self.buffers]), cells
 
     def _list_pages(self, heads: int, tile_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+        """`Addresses.pages` and `Addresses.ranges`."""
         layers, pages = len(self.buffers), _cut(self._readings(heads, tile_tokens), MOST_QUERY_ROWS // self.query_rows)
-        readers = (pages["layer"] * self.tokens + pages["first_token"]) * heads + pages["head"]
+        shape = layers, self.tokens, heads
+        readers = np.ravel_multi_index((pages["layer"], pages["first_token"], pages["head"]), shape)  # (pages,)
         order = np.argsort(readers, kind="stable")
         pages, readers = pages[order], readers[order]
         counts = np.bincount(pages["layer"], minlength=layers)
@@ -114,12 +118,12 @@ class PageTable:
         table[pages["layer"], _ranks(counts)] = pages.view(np.int64).reshape(len(pages), -1)[:, : len(PAGE_FIELDS)]
 
         tokens = np.arange(self.tokens)
-        first_tokens = tokens - tokens % self.width % tile_tokens  # those past the last row have no pages
-        asking = (np.arange(layers)[:, None, None] * self.tokens + first_tokens[:, None]) * heads + np.arange(heads)
-        ranges = np.searchsorted(readers, asking[..., None] + np.arange(2))
-        ranges -= (counts.cumsum() - counts)[:, None, None, None]
-        ranges[:, len(self.contexts) * self.width :] = 0
-        return table, ranges
+        first_tokens = tokens - tokens % self.width % tile_tokens  # of each token's tile
+        tiles = np.arange(np.prod(shape)).reshape(shape)[:, first_tokens]  # numbered as the readers are
+        ranges = np.searchsorted(readers, np.stack([tiles, tiles + 1], axis=-1))
+        ranges -= (counts.cumsum() - counts)[:, None, None, None]  # from the start of each layer's pages
+        ranges[:, len(self.contexts) * self.width :] = 0  # what follows the last row reads nothing
+        return table, np.ascontiguousarray(ranges)
 
     def _readings(self, heads: int, tile_tokens: int) -> np.ndarray:
         """Each run of cells, once for each tile that reads it. A tile is the tokens of a row that one program takes."""
@@ -127,7 +131,7 @@ class PageTable:
         rows, starts = np.arange(len(self.contexts)).repeat(len(tile_starts)), np.tile(tile_starts, len(self.contexts))
         sources = [[_runs_of_rows(keys, values, self.positions) for keys, values in self.buffers]]
         sources += [[_runs(pages, heads) for pages in shared.layers] for shared in self.shared]
-        contexts = np.array([[row, *numbers] for row, numbers in enumerate(self.contexts)])
+        contexts = np.array([[row, *numbers] for row, numbers in enumerate(self.contexts)])  # (rows, sources)
         readings = []
         for by_layer, row_contexts in zip(sources, contexts.T, strict=True):
             runs = np.concatenate(by_layer)

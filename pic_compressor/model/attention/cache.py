@@ -1,7 +1,7 @@
 """`MemoryCache`: the ragged cells that rows share, and each row's own tokens."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -123,11 +123,15 @@ class MemoryCache(Cache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MemoryCache":
         """Memories and their cells never change, so a copy shares them."""
+        return self.with_tokens(Tensor.clone)
+
+    def with_tokens(self, change: Callable[[Tensor], Tensor]) -> "MemoryCache":
+        """A cache that stands where this one does, and holds what `change` gives for each layer's keys and values."""
         twin = copy.copy(self)
         twin.rows, twin.layers = list(self.rows), [TokenLayer() for _ in self.layers]
         for copied, layer in zip(twin.layers, self.layers, strict=True):
             if layer.keys is not None:
-                copied.hold(layer.keys.clone(), layer.values.clone())
+                copied.hold(change(layer.keys), change(layer.values))
         return twin
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
@@ -145,6 +149,17 @@ class MemoryCache(Cache):
 
     def fork(self, sources: Sequence[int]) -> "MemoryCache":
         """A cache whose row r goes on from row `sources[r]` of this one. Nothing is copied."""
+        parents = [self.rows[source] for source in sources]
+        shared, contexts = self.shared, [row.contexts for row in parents]
+        if self.positions.shape[1]:
+            shared = [*shared, self._tokens_as_pages()]
+            contexts = [(*numbers, source) for numbers, source in zip(contexts, sources, strict=True)]
+        forks = list(map(Row.continued, parents, contexts))
+        forked = MemoryCache(len(self.layers), forks, shared, self.positions.device, self.decoder)
+        forked.adapter = self.adapter
+        return forked
+
+    def _tokens_as_pages(self) -> Shared:
         positions = self.positions[:, None, None]
         bias = torch.where(positions.isinf(), HIDDEN, 0.0)
         frozen = []
@@ -152,12 +167,7 @@ class MemoryCache(Cache):
             (rows, heads), device = layer.keys.shape[:2], layer.keys.device
             owners = torch.arange(rows * heads, device=device).view(rows, heads)
             frozen.append(Pages(layer.keys, layer.values, owners, positions.to(device), bias.to(device)))
-        shared = Shared(frozen, [row.position for row in self.rows], self.in_tokens(self.positions)[:, None, None])
-        parents = [(source, self.rows[source]) for source in sources]
-        forks = [row.continued((*row.contexts, source)) for source, row in parents]
-        forked = MemoryCache(len(self.layers), forks, [*self.shared, shared], self.positions.device, self.decoder)
-        forked.adapter = self.adapter
-        return forked
+        return Shared(frozen, [row.position for row in self.rows], self.in_tokens(self.positions)[:, None, None])
 
     def finish(self, are_finished: Sequence[bool]) -> None:
         """Spend no more work on these rows."""

@@ -1,7 +1,9 @@
 """What every way of writing a memory shares: a frozen pass over each segment, then one pass of its memory tokens."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +11,6 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..attention.cache import MemoryCache
-from ..attention.packing import batches
 from ..configuration_pic import PicCompressorConfig
 from ..decoder.passes import Observer, Pass
 from ..decoder.reader import Reader
@@ -22,11 +23,17 @@ from ..memory.shrinking import MAX_DIRECT_RATIO, Corrector, shrink
 from .adapters import Adapters
 from .batch import SegmentBatch
 from .draft import Draft
+from .schedule import Schedule
 from .scorer import Scorer
 
 SHALLOW_LAYERS = 6
-CPU_BATCH_TOKENS = 1024
-ACCELERATOR_BATCH_TOKENS = 8192
+
+
+class FrozenText(NamedTuple):
+    """The row of a cache in which the decoder has read the sink and a text."""
+
+    cache: MemoryCache
+    row: int
 
 
 def count_layers(config: PicCompressorConfig, source: Reader, default: int) -> int:
@@ -100,59 +107,50 @@ class Writer(nn.Module):
         return segment.slots
 
     def write(
-        self, texts: Sequence[Tokens], slots: Sequence[int], even: bool = False, is_exact: bool = False
+        self,
+        texts: Sequence[Tokens],
+        slots: Sequence[int],
+        even: bool = False,
+        is_exact: bool = False,
+        frozen: dict[int, FrozenText] | None = None,
     ) -> list[Memory]:
-        """One level of compression, with gradients. `even` and `is_exact` are as in a `SegmentBatch`."""
+        """One level of compression, with gradients. `even` and `is_exact` are as in a `SegmentBatch`.
+
+        In training, `frozen` takes the texts that the decoder read whole, by their index, for a teacher to go on from.
+        """
         if not texts:
             return []
         with self.reader.refreshed(), self.target.refreshed():
+            schedule = Schedule.of(self.config, self.reader, is_exact)
             drafts = [
-                Draft(tokens, self.segments(tokens, count), self.width, self.target)
+                Draft(tokens, self.segments(tokens, count, schedule.segment_size), self.width, self.target)
                 for tokens, count in zip(texts, slots, strict=True)
             ]
-            progress = tqdm(self._plan(drafts), desc="Compressing", delay=3, leave=False, disable=self.training or None)
-            for jobs in progress:
-                preceding = [draft.preceding(self.context_slots) for draft, _ in jobs]
-                segments = [segment for _, segment in jobs]
+            plan = schedule.batches(drafts)
+            for jobs in tqdm(plan, desc="Compressing", delay=3, leave=False, disable=self.training or None):
+                segments = [draft.segments[at] for draft, at in jobs]
+                preceding = [schedule.preceding(draft, at) for draft, at in jobs]
                 batch = SegmentBatch(segments, self.reader.decoder.device, preceding, even, is_exact)
-                for (draft, _), piece in zip(jobs, self(batch).by_segment(batch, self.width), strict=True):
+                pieces = self(batch).by_segment(batch, self.width)
+                for row, ((draft, _), piece) in enumerate(zip(jobs, pieces, strict=True)):
                     draft.add(piece)
+                    if frozen is not None and batch.frozen is not None and len(draft.segments) == 1:
+                        frozen[drafts.index(draft)] = FrozenText(batch.frozen, row)
             return [draft.finish() for draft in drafts]
-
-    def _plan(self, drafts: list[Draft]) -> list[list[tuple[Draft, Segment]]]:
-        """The batches. A segment that depends on the one before it waits for that, beside other texts' segments."""
-        pictures = [[(draft, draft.segments[0])] for draft in drafts if isinstance(draft.tokens, Picture)]
-        drafts = [draft for draft in drafts if not isinstance(draft.tokens, Picture)]
-        rounds = [[(draft, segment) for draft in drafts for segment in draft.segments]]
-        if (
-            self.context_slots
-            or self.is_anchored
-            or (self.config.carrier == "kv" and self.reader.architecture.recurrent)
-        ):
-            longest = max((len(draft.segments) for draft in drafts), default=0)
-            rounds = [[(d, d.segments[at]) for d in drafts if at < len(d.segments)] for at in range(longest)]
-        limit = CPU_BATCH_TOKENS if self.reader.decoder.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
-        texts = [jobs[group] for jobs in rounds for group in batches([len(segment.ids) for _, segment in jobs], limit)]
-        return [*texts, *pictures]
-
-    @property
-    def context_slots(self) -> int:
-        """As many as the config asks for, and as leave a segment room in the window."""
-        return min(self.config.context_slots, self.reader.window - self.sink_width - self.config.segment_size)
 
     @property
     def is_anchored(self) -> bool:
         """Whether each segment must be read at the positions that it has in its text, as its keys cannot be moved."""
         return self.config.carrier == "kv" and not self.reader.can_move
 
-    def segments(self, tokens: Tokens, slots: int) -> list[Segment]:
-        """The text cut into segments, and those into blocks."""
+    def segments(self, tokens: Tokens, slots: int, size: int | None = None) -> list[Segment]:
+        """The text cut into segments, by default of the config's size, and those into blocks."""
         if isinstance(tokens, Picture):
             self.reader.check([[self.reader.layout.sink]], [len(tokens.ids)])
             return [tokens.segment(slots)]
         if self.is_anchored:
             check_sizes(self.reader.window, [], self.sink_width + len(tokens.ids))
-        segments = self.counted_segments(tokens, slots)
+        segments = self.counted_segments(tokens, slots, size)
         if self.scorer is None:
             return segments
         scores = word_means(tokens, self.scorer.salience(segments, self.reader.embed))
@@ -162,11 +160,13 @@ class Writer(nn.Module):
             for segment, salience in zip(segments, learned, strict=True)
         ]
 
-    def counted_segments(self, tokens: Tokens, slots: int) -> list[Segment]:
+    def counted_segments(self, tokens: Tokens, slots: int, size: int | None = None) -> list[Segment]:
         if not tokens.ids or not tokens.text.strip():
             raise ValueError("The text is empty: there is nothing to compress.")
         rarity = self.rarity[self.reader.tensor(tokens.ids)].float().cpu().numpy()
-        return cut(tokens, token_salience(tokens, rarity), slots, self.config)
+        config = copy.copy(self.config)
+        config.segment_size = size or config.segment_size
+        return cut(tokens, token_salience(tokens, rarity), slots, config)
 
     @torch.no_grad()
     def read_segments(
@@ -174,14 +174,22 @@ class Writer(nn.Module):
     ) -> MemoryCache:
         """The frozen base's keys and values in its first `depth` layers: a row for each segment, after the sink."""
         sink = self.reader.layout.sink
-        cache = self.reader.prefill([(sink, before.memory) if before.memory else (sink,) for before in batch.preceding])
+        cache = self.reader.prefill([(sink, before.memory or before.overlap) for before in batch.preceding])
         for number, (row, before) in enumerate(zip(cache.rows, batch.preceding, strict=True)):
             skips = ((row.position, len(sink) + before.tokens - row.position),) if self.is_anchored else row.skips
             cache.rows[number] = replace(row, skips=skips, state=before.state or row.state)
+        first_column = cache.positions.shape[1]
         positions = self.starts(cache)[batch.segment_of_token] + batch.offsets
         forward = Pass(cache, batch.tokens, positions, wanted=batch.ids[:0], observe=observe)
         forward.depth = depth or self.reader.architecture.cached_depth
         self.reader.run(forward, self.embed(batch))
+        if first_column > len(sink):  # the overlaps have served
+            columns = self.reader.tensor([*range(len(sink)), *range(first_column, cache.positions.shape[1])])
+            cache = cache.with_tokens(lambda states: states.index_select(2, columns.to(states.device)))
+            cache.positions = cache.positions[:, columns]
+        if self.training and self.reader is self.target and forward.depth == self.reader.architecture.cached_depth:
+            batch.frozen, rows = cache.with_tokens(Tensor.detach), zip(cache.rows, batch.tokens.lengths, strict=True)
+            batch.frozen.rows = [replace(row, position=row.position + length) for row, length in rows]
         return cache
 
     def embed(self, batch: SegmentBatch) -> Tensor:
