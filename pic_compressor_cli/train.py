@@ -152,7 +152,7 @@ def run(options: TrainOptions, trainer_flags: list[str]) -> None:
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     if not args.should_save:
         return
-    if options.objective == "answers":
+    if options.objective == "answers" and options.decline_threshold is None:
         training.fit_decline_threshold(model.eval(), held_out, args.seed)
     save(model, options, args, texts)
     if options.eval_size:
@@ -254,6 +254,9 @@ def build_model(options: TrainOptions, args: TrainingArguments, checkpoint: str 
     model.config.update(
         {key: getattr(options, key) for key in ("base_hub_id", "decoder_hub_id") if getattr(options, key)}
     )
+    if options.decline_threshold is not None:
+        model.config.decline_threshold = options.decline_threshold
+        model.config.check()
     return model
 
 

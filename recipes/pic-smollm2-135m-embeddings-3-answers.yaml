@@ -1,4 +1,4 @@
-# The embeddings checkpoint, last stage: the default checkpoint's answer adapter learns to read slots, as the compressor learns on.
+# The embeddings checkpoint, last stage: the compressor and the default checkpoint's answer adapter learn together.
 # It also took FairytaleQA and BoolQ as --question_data, English Wikipedia as --text_data, and --table_data.
 init_from: runs/pic-smollm2-135m-embeddings-2-short
 prompt_from: runs/pic-smollm2-135m-answers
@@ -10,6 +10,7 @@ data_license: CC BY-SA 3.0 and 4.0; FairytaleQA is under Apache-2.0
 shares: [90, 2, 2, 4, 2]
 ratios: [4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 8, 0]
 group_sizes: [1]
+decline_threshold: 0.5  # the fitted one declines too many questions that a slot answers
 max_steps: 120
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 4

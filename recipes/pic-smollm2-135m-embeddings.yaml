@@ -1,4 +1,4 @@
-# The embeddings checkpoint. Train the two prompt recipes first, or pass --prompt_from kv for the shipped prompt.
+# The embeddings checkpoint, first stage. Train the two prompt recipes before it, or pass --prompt_from kv.
 # It also took 2,128 English Wikipedia articles: give such text as --text_data and --rarity_data.
 # On GPUs, start it with torchrun, and raise --max_steps and --per_device_train_batch_size: see docs/pic-training.md.
 base: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -50,6 +50,9 @@ class TrainOptions(DataOptions):
     question_data: tuple[str, ...] = option("answers: further passages with questions", ())
     table_data: tuple[str, ...] = option("answers: real tables for lookups, beside made-up records", ())
     answer_rank: int = option("answers: the rank of a new answer adapter", 16)
+    decline_threshold: float | None = option(
+        "answers: ask declines above this probability (default: fitted, to decline most unanswerable questions)"
+    )
     frozen_compressor: bool = option("answers: train the adapter alone, and leave memories as they are", False)
     base: str | None = option("the frozen model (default: HuggingFaceTB/SmolLM2-135M-Instruct)")
     base_revision: str | None = option("its commit, branch or tag")

@@ -282,7 +282,8 @@ def test_train_checks_before_it_starts(run, base, flags, message):
         ["pic-qwen2.5-0.5b-1-pretrain", "pic-qwen2.5-0.5b-2-squad"],
         ["pic-qwen2.5-7b-24gb"],
         [f"pic-smollm2-135m-{name}" for name in ("prompt-1", "prompt-2", "kv", "kv-distill", "kv-long", "embeddings")]
-        + ["pic-smollm2-135m-answers-text", "pic-smollm2-135m-answers"],
+        + [f"pic-smollm2-135m-{name}" for name in ("answers-text", "answers")]
+        + [f"pic-smollm2-135m-embeddings-{name}" for name in ("2-short", "3-answers")],
         ["pic-smollm2-360m", "pic-smollm2-360m-answers"],
     ],
 )
@@ -302,6 +303,10 @@ def test_recipes_run_on_a_tiny_qwen2_with_large_key_biases(run, base, stages):
         model = AutoModel.from_pretrained(f"runs/{stage}")
         assert model.record["stages"][-1]["steps"] == (1 if "prompt" in stage else 2)
         assert model.compress(TEXT).slots.isfinite().all()
+        if stage.endswith("3-answers"):
+            assert model.config.decline_threshold == 0.5 and "trained_in" in model.record["stages"][-2]
+        if stage.endswith("135m-answers"):
+            assert not model.config.fit_values
 
 
 @pytest.mark.parametrize("arguments", [["index", ""], ["index", "", "--remove"], ["ask", "", "mill?"]])

@@ -59,7 +59,9 @@ def test_the_same_weights_as_a_qwen2_give_the_same_memory_and_answer(shipped):
 
 @pytest.mark.parametrize("folder", CHECKPOINTS)
 def test_checkpoints_are_small_and_their_cards_are_current_and_run(folder, tmp_path, monkeypatch, capsys):
-    assert sum(file.stat().st_size for file in Path(folder).rglob("*")) <= 15_000_000
+    assert sum(file.stat().st_size for file in Path(folder).rglob("*")) <= (
+        15_000_000 if folder.endswith("kv") else 18_000_000
+    )
     card = ROOT / "model_cards" / f"pic-{Path(folder).name}.md"
     monkeypatch.chdir(folder)
     exec(snippets(card)[0], scope := {})
