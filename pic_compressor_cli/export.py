@@ -48,16 +48,17 @@ def _export_embeddings(options: ExportOptions, output: str) -> None:
 
 
 def _export_request(options: ExportOptions, output: str) -> None:
+    if len(options.engine_url) > 1:
+        raise ValueError("export takes one --engine-url. Replicas that are started alike all read what it writes.")
     exporting.check_destination(output)
     inputs = read_inputs(options.files)
     model, folder = load_model(options, inputs), Path(options.engine_folder)
-    replica = Fleet(model, options.to, options.engine_url, folder, options.engine_key, options.engine_timeout).replicas[
-        0
-    ]
+    fleet = Fleet(model, options.to, options.engine_url, folder, options.engine_key, options.engine_timeout)
+    (replica,) = fleet.replicas
     replica.connect()
     prefix = exporting.export_request(replica, _chat(model, inputs, options), options.max_new_tokens, output)
     say(f"{prefix.path}: {prefix.length:,} positions, for {model.decoder_name}")
-    say(f"{output}: the request. Send it so:")
+    say(f"{output}: the request. Send it with:")
     for path in replica.request_paths:
         say("  " + shlex.join(["curl", "-H", "Content-Type: application/json", "-d", f"@{output}", replica.url + path]))
     if options.to == "llama.cpp":
@@ -77,7 +78,7 @@ def _export_prompt_cache(options: ExportOptions, output: str) -> None:
     gap = model.layout.ids(GAP + "A")[:-1]  # as it is split before a word. mlx_lm adds the question
     cells = Cells.of(model.reader, [*parts, gap])
     engine.write(output, cells)
-    say(f"{output}: a prompt cache of {len(cells):,} positions, for {engine.name}. Ask it so:")
+    say(f"{output}: a prompt cache of {len(cells):,} positions, for {engine.name}. Ask it with:")
     say("  " + shlex.join(["mlx_lm.generate", "--prompt-cache-file", output, "--prompt", _question(options)]))
 
 

@@ -17,4 +17,5 @@ def vllm_command(program: str, decoder: str, folder: Path, window: int) -> list[
     environment = [f"PYTHONPATH={ROOT}", "VLLM_CPU_KVCACHE_SPACE=1", "VLLM_CPU_OMP_THREADS_BIND=nobind"]
     environment += ["VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"]
     flags = ["--dtype", "float32", "--max-model-len", str(window), "--enforce-eager", "--enable-prompt-embeds"]
+    flags += ["--structured-outputs-config", json.dumps({"backend": "xgrammar", "disable_any_whitespace": True})]
     return ["env", *environment, program, "serve", decoder, *flags, "--kv-transfer-config", json.dumps(connector)]

@@ -86,7 +86,7 @@ def plan(model: PicCompressorModel, prompt: Prompt, cache: ContentCache, max_tok
     rest, share = sum(block.slots for block in prompt.blocks) - system, math.inf
     if prompt.may_compress and prompt.conversation is not None:
         share = cache.share(prompt.conversation, system, rest)
-    rounded_share = share * model.dtype.itemsize / ROUNDED_SLOT_BYTES
+    rounded_share = share * model.reader.cell_dtype.itemsize / ROUNDED_SLOT_BYTES
     is_rounded = rest > share and rounded_share >= MIN_SHARE_SLOTS
     kept = sum(block.slots for block in prompt.blocks if block.role > Role.LATEST)
     is_roomy = not is_rounded and system + rest <= _window_room(window, kept, max_tokens)

@@ -104,7 +104,7 @@ def join(reply_rows: Sequence[ReplyRow]) -> MemoryCache:
 
 
 def _copy_tokens(reply_rows: Sequence[ReplyRow], cache: MemoryCache) -> None:
-    counts = [int(reply_row.cache.positions[reply_row.row].isfinite().sum()) for reply_row in reply_rows]
+    counts = torch.stack([each.cache.positions[each.row].isfinite().sum() for each in reply_rows]).tolist()
     filled = [
         (row, reply_row, count) for row, (reply_row, count) in enumerate(zip(reply_rows, counts, strict=True)) if count
     ]

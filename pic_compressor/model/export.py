@@ -44,7 +44,7 @@ def split_prompt(reader: Reader, parts: Sequence[Part]) -> tuple[list[Part], lis
 def placeholder_ids(reader: Reader, parts: Sequence[Part]) -> list[int]:
     """The parts' ids. Any slot has the prompt's first token, so a repetition penalty falls on no further one."""
     placeholder = reader.layout.sink[0]
-    return [id for part in parts for id in (part if isinstance(part, list) else [placeholder] * len(part))]
+    return [token for part in parts for token in (part if isinstance(part, list) else [placeholder] * len(part))]
 
 
 def check_exportable(reader: Reader) -> None:

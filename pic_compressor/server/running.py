@@ -29,6 +29,8 @@ def make_server(model: PicCompressorModel, settings: Settings) -> uvicorn.Server
     if settings.store and not settings.api_keys:
         shown = f": {app.state.settings.api_keys[0]}" if sys.stderr.isatty() else ""  # and so not in a log
         print(f"A store needs an API key. This one's is in {key_file(settings.store)}{shown}", file=sys.stderr)
+    if settings.engine:
+        print(f"{settings.engine} decodes. Memories are kept for it in {settings.engine_folder}", file=sys.stderr)
     options = {"access_log": False, "log_level": "warning", "ws": "none", "server_header": False}
     return uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=drain, **options))  # type: ignore[arg-type]
 

@@ -1,7 +1,7 @@
 """Requests to an engine's server, and the ways in which they fail."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,7 +61,7 @@ class Connection:
         with self._response("POST", path, body) as response:
             return json.loads(response.read())
 
-    def events(self, path: str, body: Json) -> Iterator[Json]:
+    def events(self, path: str, body: Json) -> Generator[Json]:
         """The server-sent events of a reply. The caller stops at the last, so running out of them is an error."""
         with self._response("POST", path, body | {"stream": True}) as response:
             for event in httpx2.EventSource(response, max_event_size=None):
@@ -101,7 +101,7 @@ def check_url(url: str) -> str:
     if parsed.userinfo:  # which messages would show
         raise ValueError("An engine's URL may hold no password. Give its key as --engine-key.")
     if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise ValueError(f"An engine's URL is such as http://127.0.0.1:8080, and {url!r} is none.")
+        raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8080.")
     return url
 
 

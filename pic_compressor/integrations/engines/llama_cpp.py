@@ -5,12 +5,13 @@ import math
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ...model.hub.saving import replacing
 from .cells import Cells
-from .connection import EngineError, EngineTimeout, ErrorResponse, Json
+from .connection import EngineError, ErrorResponse, Json
 from .replica import MemoryNotLoaded, Prefix, Replica, Request, Step, likeliest
 from .slot_file import SlotFormat, UnknownSlot, read_header, read_slot
 from .slots import Slot, Slots
@@ -72,32 +73,43 @@ class LlamaCpp(Replica):
         return [*mark, *[self.model.layout.sink[0]] * prefix.length][: prefix.length]
 
     def _steps(self, request: Request) -> Generator[Step]:
-        prefix, holds = request.prefix, request.prefix.path.name if request.prefix else request.topic
+        wanted = request.prefix.path.name if request.prefix else request.topic
         positions = request.positions + min(request.sampling.max_tokens or 0, REPLY_TOKENS)
-        with self._lease(holds, positions) as slot, ExitStack() as launch:
-            if self._clears_idle_slots:  # another request would clear this slot between its restoring and its start
-                launch.enter_context(self._launching)
-                self._slots.forget(but=slot)
-            is_held, may_reuse = slot.holds == holds, bool(prefix) or slot.tenant == request.tenant
-            # A slot that has read placeholders as text would pass the next check, so it is trusted only after this one.
-            slot.tenant, slot.holds = None, None
-            if prefix and not is_held:
-                self._restore(slot, prefix)
-            options = {"id_slot": slot.number, "cache_prompt": may_reuse}
-            body = self.body(request) | options | {"timings_per_token": True, "return_progress": True}
-            with closing(self.connection.events("/completion", body)) as events:
+        with self._lease(wanted, positions) as slot:
+            events, first = self._launch(slot, wanted, request)
+            with closing(events):
                 written = 0
-                for event in events:
-                    cached = self._cached_tokens(event, prefix)
-                    slot.tenant, slot.holds = request.tenant, holds
-                    launch.close()
+                for event in chain([first], events):
+                    cached, count = self._cached_tokens(event, request.prefix), event["tokens_predicted"] - written
                     if event["stop"]:
                         reason = "length" if event["stop_type"] == "limit" else "stop"
-                        yield Step(count=event["tokens_predicted"] - written, cached=cached, finish_reason=reason)
+                        yield Step(count=count, cached=cached, finish_reason=reason)
                         return
                     if "prompt_progress" not in event:
-                        yield self._step(event, event["tokens_predicted"] - written, cached, request)
-                        written = event["tokens_predicted"]
+                        written += count
+                        yield self._step(event, count, cached, request)
+
+    def _launch(self, slot: Slot, wanted: str, request: Request) -> tuple[Generator[Json], Json]:
+        """Start the request in `slot`. Its first event tells, before any token is read, what the slot held."""
+        with ExitStack() as stack:
+            if self._clears_idle_slots:  # another request would clear this slot between its restoring and its start
+                stack.enter_context(self._holding(self._launching))
+                self._slots.forget(but=slot)
+            is_loaded, may_reuse = slot.holds == wanted, bool(request.prefix) or slot.tenant == request.tenant
+            # A slot that has read placeholders as text would pass the next check, so it is trusted only after this one.
+            slot.tenant = slot.holds = None
+            if request.prefix and not is_loaded:
+                self._restore(slot, request.prefix)
+            options = {"id_slot": slot.number, "cache_prompt": may_reuse}
+            reports = {"timings_per_token": True, "return_progress": True}
+            events = self.connection.events("/completion", self.body(request) | options | reports)
+            try:
+                self._cached_tokens(first := next(events), request.prefix)
+            except MemoryNotLoaded:
+                events.close()
+                raise
+            slot.tenant, slot.holds = request.tenant, wanted
+            return events, first
 
     def _cached_tokens(self, event: Json, prefix: Prefix | None) -> int:
         """Of the text after the prefix. Where the slot was lost, the server would invent an answer, and not fail."""
@@ -121,7 +133,7 @@ class LlamaCpp(Replica):
             try:
                 slot = stack.enter_context(self._slots.lease(wanted, positions, self.connection.timeout))
             except TimeoutError:
-                raise EngineTimeout(self.url, f"had no free slot for {self.connection.timeout:g} seconds") from None
+                raise self._too_busy() from None
             yield slot
 
     def _restore(self, slot: Slot, prefix: Prefix) -> None:
@@ -158,7 +170,7 @@ class LlamaCpp(Replica):
         finally:
             path.unlink(missing_ok=True)
         if (slot_format := saved_format.matching(saved_keys, self.trial.cells)) is None:
-            raise self.other_decoder()
+            raise self._other_decoder()
         self._format = slot_format
         self._slots.capacity = description["window"] if slot_format.streams == 1 else math.inf
         self.suffix = f"-{hashlib.sha256(repr(slot_format).encode()).hexdigest()[:8]}.slot"
@@ -167,7 +179,7 @@ class LlamaCpp(Replica):
         """Have the server read the trial's prefix in up to two slots and save them, the last one over the first."""
         with ExitStack() as stack:
             slots = [stack.enter_context(self._lease(None, 0)) for _ in self._slots.all[:2]]
-            stack.enter_context(self._launching)
+            stack.enter_context(self._holding(self._launching))
             self._slots.forget()
             try:
                 for slot in slots:
@@ -177,5 +189,5 @@ class LlamaCpp(Replica):
             except ErrorResponse as error:
                 if error.status == 501:
                     raise EngineError(self.url, f"cannot save slots. {NO_FOLDER}", error.message) from error
-                raise self.other_decoder() if error.status == 400 else error from None
+                raise self._other_decoder() if error.status == 400 else error from None
         self._clears_idle_slots = not saved[0]

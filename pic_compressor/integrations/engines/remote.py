@@ -124,7 +124,7 @@ class RemoteEngine(BaseEngine):
         parts = fit(job.prompt, replica.window, job.sampling.max_tokens)
         count = max((at for at, part in enumerate(parts, 1) if not part.is_text), default=0)
         prefix, cached = self._prefix(replica, job, parts[:count], is_retry) if count else (None, 0)
-        ids = [id for part in parts[count:] for id in part.block.tokens.ids]
+        ids = [token for part in parts[count:] for token in part.block.tokens.ids]
         if not index:
             job.cached_tokens = cached
             job.compressed_tokens = sum(part.block.num_tokens for part in parts if part.slots < part.block.num_tokens)

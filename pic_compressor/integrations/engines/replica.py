@@ -3,8 +3,8 @@
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from ...engine.grammars import Schema
 from ...engine.sampling import Sampling
 from ...model.modeling_pic import PicCompressorModel
 from .cells import Cells
-from .connection import Connection, EngineError, ErrorResponse, Json
+from .connection import Connection, EngineError, EngineTimeout, ErrorResponse, Json
 from .trial import TOP_TOKENS, Trial
 
 FORCING_BIAS = 100
@@ -117,7 +117,7 @@ class Replica(ABC):
         """Raise `EngineError` unless the server is up and runs our decoder. Each server is tried only once."""
         with self.connection.expecting(self.program):
             description = self._describe()
-            with self._checking:
+            with self._holding(self._checking):
                 if description != self._checked:
                     self._checked = None
                     self._prepare(description)
@@ -138,15 +138,28 @@ class Replica(ABC):
                 raise RequestRefused(f"The engine refuses the request.{error.detail}") from error
             raise
 
-    def other_decoder(self) -> EngineError:
+    def _other_decoder(self) -> EngineError:
         name = Path(self.model.decoder_name).name
         return EngineError(self.url, f"runs another model than {name}, so it cannot read that model's memories")
+
+    @contextmanager
+    def _holding(self, lock: threading.Lock) -> Iterator[None]:
+        """For a lock that is held while the engine works, so that requests do not wait out a stuck one in turn."""
+        if not lock.acquire(timeout=self.connection.timeout):
+            raise self._too_busy()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _too_busy(self) -> EngineTimeout:
+        return EngineTimeout(self.url, f"had no room for the request for {self.connection.timeout:g} seconds")
 
     def _run_trial(self) -> None:
         prefix = self.write(self.folder / f"pic-trial-{secrets.token_hex(16)}{self.suffix}", self.trial.cells)
         try:
             if not self.trial.is_passed(partial(self._predict, prefix)):
-                raise self.other_decoder()
+                raise self._other_decoder()
         except RequestRefused as error:  # as for tokens that its vocabulary lacks
             raise EngineError(self.url, "refuses a trial prompt for our decoder", str(error.__cause__)) from error
         finally:

@@ -11,7 +11,7 @@ TEXT = "The ferry Aurelia was built in 1987. Its captain is Ingrid Solheim."
 QUESTION, REPLY = "\n\nWho is the captain?", "The captain is Ingrid Solheim, as the text says."
 POSITIONS = 6  # of the reply, at which the likeliest tokens are compared
 TOP_TOKENS = 10
-TOLERANCE = 0.08
+TOLERANCE = 0.1  # SmolLM2-135M-Instruct errs by 0.01 in Q8_0 and 0.05 in Q4_0, and its base model by 0.2
 
 # Given what follows the prefix, and the token that is to come next: the likeliest tokens' log-probabilities.
 Predictor = Callable[[list[int], int], Mapping[int, float]]
@@ -23,6 +23,7 @@ class Trial:
     @torch.no_grad()
     def __init__(self, reader: Reader) -> None:
         check_decoder(reader)
+        reader.load_weights()
         layout = reader.layout
         self.prefix = layout.sink + layout.ids(TEXT)
         self.cells = Cells.of(reader, [self.prefix])

@@ -31,6 +31,7 @@ class Vllm(Replica):
         ]
         contents = {"cells": torch.stack(layers, dim=1)}, {"decoder": self.model.decoder_name}
         write_tensors(path, "prefix", PREFIX_VERSION, contents)
+        path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read, and vLLM may be another
         return Prefix(path, len(cells))
 
     def open(self, path: Path) -> Prefix:
