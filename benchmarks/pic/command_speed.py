@@ -1,43 +1,50 @@
-"""`pic-compressor ask` as a whole process, in this checkout and at an earlier commit."""
+"""`pic-compressor ask` as a whole process, beside a process that only imports a model class of transformers."""
 
-import os
+import argparse
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from . import harness
-from .contenders import QUESTION
-from .earlier import ROOT, checkout
-from .pages import prose
+from .pages import table
+
+DOCUMENT = Path(__file__).parents[2] / "examples" / "lighthouse_railway.md"
+IMPORT = "from transformers import LlamaForCausalLM"
+# Words alone do not find its answer, so it loads the embedder and the cross-encoder too.
+QUESTION = "In what year was the rail firm established?"
+COMMANDS = {"ask": ["-m", "pic_compressor_cli", "ask", str(DOCUMENT), QUESTION], "import": ["-c", IMPORT]}
 
 
-def ask(packages: str, document: Path) -> tuple[float, str]:
-    """The seconds, and the answer."""
-    command = [sys.executable, "-P", "-m", "pic_compressor_cli", "ask", str(document), QUESTION]
-    environment, start = {**os.environ, "PYTHONPATH": packages}, time.perf_counter()
-    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+def run(arguments: list[str]) -> tuple[float, str]:
+    """The seconds, and what Python has printed."""
+    start = time.perf_counter()
+    printed = subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
     return round(time.perf_counter() - start, 2), printed.strip()
 
 
-def compare(document: Path, revision: str, rounds: int) -> dict[str, Any]:
-    """In turn, after a run of each that fills the caches of files, bytecode and kernels."""
-    result: dict[str, Any] = {"now": [], "before": [], "before_commit": revision, "document": document.name}
-    with checkout(revision) as before:
-        releases = {"before": before, "now": str(ROOT)}
-        result["warm_up"] = {name: ask(packages, document) for name, packages in releases.items()}
-        for name, packages in [*releases.items()] * rounds:
-            result[name].append(ask(packages, document)[0])
-    return result
-
-
 def tables() -> dict[str, str]:
-    result = harness.recorded("speed")["command"]
-    now, before = (statistics.median(result[name]) for name in ("now", "before"))
-    text = (
-        f"`pic-compressor ask` on `{result['document']}` takes {now:.1f} s as a whole process, where 0.4.0 takes "
-        f"{before:.1f} s: medians of {len(result['now'])} runs in turn, after a first run of each."
-    )
-    return {"command": prose(text)}
+    seconds = harness.recorded("command")["seconds"]
+    medians = {name: statistics.median(runs) for name, runs in seconds.items()}
+    labels = {"import": f"`{IMPORT}`", "ask": "`pic-compressor ask`, on a paraphrased question"}
+    rows = [
+        [label, f"{medians[name]:.1f}", f"{medians[name] / medians['import']:.2f}x", str(len(seconds[name]))]
+        for name, label in labels.items()
+    ]
+    return {"command": table(["A whole process", "Median seconds", "Of the import's time", "Runs"], rows)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, default=harness.results_file("command"))
+    options = parser.parse_args()
+    _, answer = run(COMMANDS["ask"])  # fills the caches of files, bytecode and kernels
+    rounds = [{name: run(arguments)[0] for name, arguments in COMMANDS.items()} for _ in range(options.rounds)]
+    seconds = {name: [times[name] for times in rounds] for name in COMMANDS}
+    harness.save(options.json, harness.stamp("kv") | {"seconds": seconds, "answer": answer})
+
+
+if __name__ == "__main__":
+    main()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from transformers.utils import cached_file
 
 from _brillm_pic.progress import working
 
+FILES = ("config.json", "model.safetensors", "tokenizer.json")
 BATCH_TOKENS = 2048
 ENGLISH = regex.compile(r"\b(the|of|and|to|is|what|how|which|when|where|who|with)\b", regex.IGNORECASE)
 WIDTH = 384  # of every embedder's vectors
@@ -54,9 +56,10 @@ class Encoder:
         name, revision = checkpoint.name, checkpoint.revision
         try:
             with working(f"Loading {name}"):
-                # AutoTokenizer gives the same tokens, and takes longer to load than the model does.
-                self.tokenizer = Tokenizer.from_file(cached_file(name, "tokenizer.json", revision=revision))
-                self.model = auto_class.from_pretrained(name, revision=revision).to(device).eval()
+                # From a folder, nothing is asked of the Hub. AutoTokenizer would take longer to load than the model.
+                folder, *_ = [Path(cached_file(name, file, revision=revision)).parent for file in FILES]
+                self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+                self.model = auto_class.from_pretrained(folder).to(device).eval()
         except OSError as error:
             raise OSError(
                 f"Searching by meaning needs {name}, which could not be loaded. To search by words alone, "

@@ -62,7 +62,7 @@ def inspect(model: PicCompressorModel, text: str, ratio: float | None = None) ->
     cue = [] if knows_rebuild else ids[: min(CUE_TOKENS, len(ids) // 2)]
     start = [model.rebuild_id] if knows_rebuild else model.layout.ids("\n\n") + cue
     limit = min(len(ids) - len(cue), model.config.segment_size)
-    (rebuilt,) = model.continue_trees([model.layout.context(memory)], [Tree([], [start])], limit)
+    (rebuilt,) = model.continue_trees([model.layout.context(memory)], [Tree([], [start])], limit, draft=text)
     return Inspection(
         mask=model.compressor.visible(first, 0)[0].cpu(),
         to_tokens=(F.normalize(slot_vectors(memory), dim=-1) @ F.normalize(plain.float(), dim=-1).T).cpu(),

@@ -63,7 +63,7 @@ def test_a_quotation_with_slips_gets_the_stock_loops_logits_in_fewer_passes(mode
     for row, reply in enumerate(replies):
         assert_close(*([scores[row] for scores in script.seen[: len(reply)]] for script in (ours, stock)), **CLOSE)
     if "output_logits" not in options:
-        assert torch.equal(output, expected) and len(passes) < 20
+        assert torch.equal(output, expected) and len(passes) < 12 + 5 * len(lengths)
         return
     assert_close(*((x.sequences, x.logits, x.scores) for x in (output, expected)), **CLOSE)
     assert_close(*(model(prompts[:, :2], cache=x.cache).logits for x in (output, expected)), **CLOSE)
@@ -113,7 +113,7 @@ def test_a_reply_whose_guesses_miss_stops_drafting():
         for token in range(start, start + 3):
             drafter.append(token)
         wasted.append(len(propose([drafter], 10)[0]))
-    assert wasted[0] > 0 and not any(wasted[20:])
+    assert wasted[0] > 0 and not any(wasted[25:])
 
 
 def test_a_draft_follows_the_longest_match_and_ends_with_its_source():

@@ -27,8 +27,8 @@ GAP = chr(0x10FFFF)  # between sources. No vocabulary reaches it
 CHANCES = (0.1, 0.25, 0.55, 0.7, 0.75, 0.8, 0.85, 0.87, 0.9, 0.93)
 QUOTING_EVIDENCE = 4  # what a shorter match counts for, in a reply that is expected to copy
 PRIOR_TRIES = 4  # how many of a reply's own guesses weigh as much as `CHANCES`
-MOST_TOKENS = 18  # in a pass with drafts, of all rows
-TOKEN_COST = 0.13  # of each further token in a pass, as a share of a pass of one
+MOST_TOKENS = 6  # in a pass with drafts, of all rows. Past these the arithmetic, and not the fetching, takes the time
+TOKEN_COST = 0.11  # of each further token in a pass, as a share of a pass of one
 
 
 class Drafter:
