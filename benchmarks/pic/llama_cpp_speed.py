@@ -1,145 +1,218 @@
-"""Us beside llama.cpp on the same threads, with exact and with 8-bit weights. Every figure is kept in seconds.
+"""Us beside llama.cpp on the same threads, in 16 and in 8 bits. Each side has a process, and waits for the other.
 
-`short` is a decoded token after a short prompt and `decode` one after the long text. `stored` is the first token from
-a memory or a prompt cache in RAM, and `scratch` the first from the text.
+Times are kept in seconds. `scratch` is the first token from the text, and `stored` the first from a memory or a prompt
+cache in RAM. `decode` is a further token after the text, and `short` one after a short prompt. `estimate` is `scratch`,
+reckoned from a sample of the text.
 """
 
 import argparse
-import math
+import statistics
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
-import pic_compressor
-from pic_compressor import Memory, PicCompressorModel
+from _brillm_pic.progress import working
+from pic_compressor import PicCompressorModel
 from pic_compressor.files import read_text
-from pic_compressor.model.inputs.layout import INSTRUCTION, QUESTION_LEAD
+from pic_compressor_cli.inputs import checkpoint_path
 
 from . import harness, speed
-from .contenders import ENDLESS, QUESTION, Clock
-from .meters import now, seconds
+from .contenders import QUESTION
+from .pages import table
 from .workers import Remote
 
-PRECISIONS: dict[str, dict[str, Any]] = {"F16": {}, "Q8_0": {"weight_bits": 8}}  # with our options for the like
-SEGMENTS = {"lone": 0, "in_context": 128}  # context slots
-FIGURES = ("short", "decode", "stored", "scratch")
-DECODED, TRIAL_DECODED, WARM_TOKENS = 32, 6, 600
-HOPELESS = 3  # times as slow as an earlier candidate, at both reading and decoding
+PRECISIONS = {"exact": "F16", "16": "F16", "8": "Q8_0"}  # llama.cpp's, by our `weight_bits`
+WEIGHT_BITS = {"exact": None, "16": 16, "8": 8}
+PARTS = ("pic", "llama.cpp", "rounds", "short")
+FIGURES = {
+    "scratch": "First token from the text, s",
+    "stored": "First token from a stored state, s",
+    "decode": "Tokens a second after the text",
+    "short": "Tokens a second after a short prompt",
+}
+RATES = ("decode", "short")
+CALLS = {"short": ("short",), "long": ("stored", "decode")}  # of a worker, and their figures
+LARGE, SMALL = "SmolLM2-1.7B-Instruct", "SmolLM2-135M-Instruct"
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "llama.cpp", "It is timed at the greatest of --tokens; --rounds repeat no prefill."
-    )
-    group.add_argument("--llama_builds", nargs="+", metavar="NAME=PYTHON", help="Pythons that have llama_cpp")
-    group.add_argument("--gguf", type=Path, help="a folder of files such as SmolLM2-135M-Instruct-Q8_0.gguf")
-    group.add_argument("--checkpoints", nargs="+", help="folders, or names of shipped ones; default: --model")
-    group.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
-    group.add_argument("--trial_tokens", type=int, default=512, help="prefilled by each build to find the quickest")
+def rounds(ours: Remote, peer: Remote, call: str, count: int, repeats: int) -> dict[str, Any]:
+    """In turn. llama.cpp tries both kinds of attention, and goes on with those that were quicker at some figure."""
+    runs: dict[Any, list[dict[str, float]]] = defaultdict(list)
+    flags = {True, False}
+    for _ in range(repeats):
+        runs["pic"].append(ours.call(call=call, count=count))
+        for flash in flags:
+            runs[flash].append(peer.call(call=call, count=count, flash=flash))
+        chosen = {name: min(flags, key=lambda flash: min(run[name] for run in runs[flash])) for name in CALLS[call]}
+        flags = set(chosen.values())
+    return {
+        name: {
+            "pic": [run[name] for run in runs["pic"]],
+            "llama.cpp": [run[name] for run in runs[flash]],
+            "flash": flash,
+        }
+        for name, flash in chosen.items()
+    }
 
 
-def quickest(trials: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """For each figure, the build and flags that took the least time."""
-    best = {figure: min(trials, key=lambda trial: trial.get(figure, math.inf)) for figure in FIGURES}
-    return {figure: {"build": trial["build"], "flash": trial["flash"]} for figure, trial in best.items()}
+class Race:
+    """One decoder's. A prefill leaves its state in a file, which serves the later rounds in any precision."""
 
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.checkpoint = options, checkpoint_path(options.model)
+        model = PicCompressorModel.from_pretrained(self.checkpoint, device_map="cpu")
+        self.decoder = model.decoder_name.split("/")[-1]
+        self.text = speed.excerpt(model, read_text(options.text), options.tokens)
+        self.about = harness.stamp(model) | {"hardware": speed.hardware(model), "tokens": options.tokens}
+        tree, ids = model.question_tree([QUESTION]), model.layout.ids(self.text)
+        stem, question = (  # a learned task prompt has no ids, so some of the text's stand for it
+            [token if token < model.config.vocab_size else ids[at] for at, token in enumerate(part)]
+            for part in (tree.stem, tree.branches[0])
+        )
+        self.prompt = {"context": model.layout.sink + ids + stem, "question": question}
+        options.states.mkdir(parents=True, exist_ok=True)
 
-class LlamaCpp:
-    """Its prompt cache holds the instruction too, so that it reads nothing but the question."""
-
-    def __init__(self, model: PicCompressorModel, text: str, gguf: Path, builds: dict[str, str]) -> None:
-        if not gguf.is_file():
+    def start(self, side: str, weights: str) -> closing[Remote]:
+        options = self.options
+        state = options.states.resolve() / f"{self.decoder}-{options.tokens}.{side}"
+        setting: dict[str, Any] = self.prompt | {"threads": torch.get_num_threads(), "state": str(state)}
+        if side == "pic":
+            setting |= {"checkpoint": self.checkpoint, "weight_bits": WEIGHT_BITS[weights], "text": self.text}
+            return closing(Remote(sys.executable, "llama_cpp_our_worker", **setting))
+        if not (gguf := options.gguf.resolve() / f"{self.decoder}-{PRECISIONS[weights]}.gguf").is_file():
             raise FileNotFoundError(f"There is no {gguf}.")
-        layout, self.builds = model.layout, builds
-        context = layout.sink + layout.ids(text) + layout.ids(INSTRUCTION + QUESTION_LEAD)
-        self.setting = {"gguf": str(gguf.resolve()), "threads": torch.get_num_threads(), "context": context}
-        self.setting |= {"question": layout.question(QUESTION)}
+        return closing(Remote(options.llama_python, "llama_cpp_worker", gguf=str(gguf), **setting))
 
-    def start(self, build: str, flash: bool) -> closing[Remote]:
-        return closing(Remote(self.builds[build], "llama_cpp_worker", flash=flash, **self.setting))
+    def keep(self, weights: str, figures: dict[str, Any]) -> None:
+        result = harness.load(self.options.json).get(self.decoder, {}).get(weights, {})
+        result |= {name: result.get(name, {}) | sides for name, sides in figures.items()}
+        harness.keep(
+            self.options.json, self.decoder, weights, result | self.about | {"build": self.options.llama_build}
+        )
 
-    def trials(self, tokens: int) -> list[dict[str, Any]]:
-        """Each build and flag at the full depth, but for those that a short prompt already shows to be hopeless."""
-        trials: list[dict[str, Any]] = []
-        for build, flash in tqdm([(build, flash) for build in self.builds for flash in (False, True)], desc="Trying"):
-            with self.start(build, flash) as worker:
-                times = worker.call(call="short", count=TRIAL_DECODED)
-                if not any(all(times[name] > HOPELESS * other[name] for name in times) for other in trials):
-                    worker.call(call="fill")
-                    times |= worker.call(call="deep", count=TRIAL_DECODED)
-                    times["scratch"] = worker.call(call="estimate_scratch", count=tokens)
-                setting = {"build": build, "version": worker.call(call="version"), "flash": flash}
-            trials.append(setting | {name: round(value, 5) for name, value in times.items()})
-        return trials
+    def prefill(self, side: str, *all_weights: str) -> None:
+        """Several of our weights may meet the same of llama.cpp's."""
+        with self.start(side, all_weights[0]) as worker, working(f"Reading the text with {side}"):
+            times = by_figure(side, worker.call(call="scratch"))
+        for weights in all_weights:
+            self.keep(weights, times)
 
-
-def first_token(model: PicCompressorModel, memory: Memory) -> None:
-    model.ask(QUESTION, memory, max_new_tokens=1, focus=False)
-
-
-def from_scratch(model: PicCompressorModel, text: str, context_slots: int) -> tuple[float, Memory]:
-    model.config.context_slots, start = context_slots, now()
-    memory = model.compress(text, speed.RATIO)
-    first_token(model, memory)
-    return now() - start, memory
-
-
-def per_token(model: PicCompressorModel, memory: Memory | None, count: int = DECODED) -> float:
-    clock, prompt = Clock(), model.reader.tensor(model.layout.question(QUESTION))[None]
-    model.generate(prompt, memory=memory, streamer=clock, max_new_tokens=count + 1, **ENDLESS)
-    return (clock.times[-1] - clock.times[1]) / count
+    def decode(self, all_weights: list[str], is_long: bool) -> None:
+        """These of our weights meet the same of llama.cpp's."""
+        sizes, peer_estimate = (self.options.decoded, self.options.rounds), None
+        with self.start("llama.cpp", all_weights[0]) as peer:
+            for weights in all_weights:
+                with self.start("pic", weights) as ours:
+                    for worker in (ours, peer):  # neither is still loading while the other is timed
+                        worker.call(call="ready")
+                    self.keep(weights, rounds(ours, peer, "short", *sizes))
+                    if is_long:
+                        peer_estimate = peer_estimate or peer.call(call="restore")
+                        self.keep(weights, by_figure("llama.cpp", peer_estimate))
+                        self.keep(weights, by_figure("pic", ours.call(call="restore")))
+                        self.keep(weights, rounds(ours, peer, "long", *sizes))
+                        self.keep(weights, by_figure("text", ours.call(call="whole_text", count=sizes[0])))
 
 
-def race(model: PicCompressorModel, text: str, workers: dict[str, Remote], rounds: int) -> dict[str, Any]:
-    """`workers` holds llama.cpp at its best for each figure."""
-    ours: dict[str, list[float]] = defaultdict(list)
-    theirs: dict[str, list[float]] = defaultdict(list)
-    theirs["scratch"].append(workers["scratch"].call(call="scratch"))
-    for name, context_slots in SEGMENTS.items():
-        taken, memory = from_scratch(model, text, context_slots)
-        ours[f"scratch_{name}"].append(taken)
-    for _ in range(rounds):
-        theirs["short"].append(workers["short"].call(call="short", count=DECODED)["short"])
-        ours["short"].append(per_token(model, None))
-        theirs["stored"].append(workers["stored"].call(call="deep", count=1)["stored"])
-        ours["stored"].append(seconds(lambda: first_token(model, memory)))
-        theirs["decode"].append(workers["decode"].call(call="deep", count=DECODED)["decode"])
-        ours["decode"].append(per_token(model, memory))
-    sides = {"pic": ours, "llama.cpp": theirs}
-    return {side: {name: [round(t, 5) for t in times] for name, times in own.items()} for side, own in sides.items()}
+def by_figure(side: str, times: dict[str, float]) -> dict[str, Any]:
+    return {figure: {side: [taken]} for figure, taken in times.items()}
 
 
-@torch.no_grad()
-def measure(options: argparse.Namespace, checkpoint: str, precision: str) -> tuple[str, dict[str, Any]]:
-    """The decoder's name, and the result."""
-    model = PicCompressorModel.from_pretrained(
-        checkpoint, dtype=options.dtype, device_map="cpu", **PRECISIONS[precision]
+def medians(result: dict[str, Any], figure: str) -> tuple[float, float]:
+    """Ours, and llama.cpp's."""
+    return statistics.median(result[figure]["pic"]), statistics.median(result[figure]["llama.cpp"])
+
+
+def cell(figure: str, taken: float, peer: float | None = None) -> str:
+    shown = f"{1 / taken if figure in RATES else taken:.3g}"
+    return f"{shown} ({peer / taken:.2f}x)" if peer else shown
+
+
+def rows(weights: str, result: dict[str, Any]) -> list[list[str]]:
+    """llama.cpp, our memory, and the text through our kernels. An estimate is compared with an estimate."""
+    is_timed = result.get("scratch", {}).keys() >= {"pic", "llama.cpp"}
+
+    def cells(side: str) -> Iterator[str]:
+        first = "scratch" if is_timed and side != "text" else "estimate"
+        for figure in (first, "stored", "decode", "short"):
+            times = {name: statistics.median(result[figure].get(name, [0])) for name in (side, "llama.cpp")}
+            shown = (
+                cell(figure, times[side], None if side == "llama.cpp" else times["llama.cpp"]) if times[side] else ""
+            )
+            yield f"about {shown}" if figure == "estimate" else shown
+        yield f"{result['peak'][side][0] / 1e9:.2f}" if side in result.get("peak", ()) else ""
+
+    return [
+        ["llama.cpp", PRECISIONS[weights], *cells("llama.cpp")],
+        ["PIC, 4x", title(weights), *cells("pic")],
+        ["The text through our kernels", title(weights), *cells("text")],
+    ]
+
+
+def title(weights: str) -> str:
+    return f"{weights} bits" if WEIGHT_BITS[weights] else weights
+
+
+def tables() -> dict[str, str]:
+    recorded = harness.recorded("llama-cpp")
+    large = [row for name in PRECISIONS if name in recorded[LARGE] for row in rows(name, recorded[LARGE][name])]
+    small = [
+        [PRECISIONS[name], title(name), cell("short", peer), cell("short", ours, peer)]
+        for name, (ours, peer) in ((name, medians(result, "short")) for name, result in recorded[SMALL].items())
+    ]
+    return {
+        "llama-cpp": table(["Engine", "Weights", *FIGURES.values(), "Peak GB"], large, left=2),
+        "llama-cpp-135m": table(["llama.cpp's weights", "Ours", "llama.cpp, tokens a second", "PIC"], small, left=2),
+    }
+
+
+def headline() -> list[str]:
+    result = harness.recorded("llama-cpp")[LARGE]["8"]
+    times = {figure: medians(result, figure) for figure in ("scratch", "stored", "decode")}
+
+    def cells(side: int) -> str:
+        scratch, stored, decode = (cell(figure, pair[side]) for figure, pair in times.items())
+        return f"{scratch} s; {stored} s; {decode}"
+
+    what = "first token from the text; from a stored state; then tokens a second"
+    return [f"The 1.7B in 8 bits on a CPU, at {result['tokens']:,} tokens: {what}", cells(0), f"llama.cpp: {cells(1)}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="smollm2-1.7b", help="a checkpoint, or a shipped one's name")
+    parser.add_argument(
+        "--gguf", type=Path, required=True, help="a folder of files such as SmolLM2-1.7B-Instruct-F16.gguf"
     )
-    decoder, source, tokens = model.decoder_name.split("/")[-1], read_text(options.text), max(options.tokens)
-    text, builds = speed.excerpt(model, source, tokens), dict(build.split("=", 1) for build in options.llama_builds)
-    peer = LlamaCpp(model, text, options.gguf / f"{decoder}-{precision}.gguf", builds)
-    trials = peer.trials(options.trial_tokens)
-    chosen = quickest(trials)
+    parser.add_argument("--llama_python", required=True, help="a Python that has llama_cpp")
+    parser.add_argument("--llama_build", default="", help="how it was built, for the record")
+    parser.add_argument("--weight_bits", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--text", type=Path, default=speed.DOCUMENT, help="repeated as needed")
+    parser.add_argument("--tokens", type=int, default=speed.TOKENS)
+    parser.add_argument("--decoded", type=int, default=6, help="tokens in a round")
+    parser.add_argument("--rounds", type=int, default=3, help="they repeat no prefill")
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=PARTS[:3], help="each side's prefill, then the rest"
+    )
+    parser.add_argument("--states", type=Path, default=Path("runs/llama-cpp"), help="where the prefills are kept")
+    parser.add_argument("--json", type=Path, default=harness.results_file("llama-cpp"))
+    options = parser.parse_args()
+    race = Race(options)
+    for _, group in groupby(options.weight_bits, PRECISIONS.get):
+        all_weights = list(group)
+        for weights in all_weights if "pic" in options.parts else ():
+            race.prefill("pic", weights)
+        if "llama.cpp" in options.parts:
+            race.prefill("llama.cpp", *all_weights)
+        if {"rounds", "short"} & set(options.parts):
+            race.decode(all_weights, is_long="rounds" in options.parts)
 
-    _, memory = from_scratch(model, speed.excerpt(model, source, min(tokens, WARM_TOKENS)), SEGMENTS["in_context"])
-    for context in (None, memory):  # every first call is paid
-        per_token(model, context, 2)
-    with ExitStack() as stack:
-        picks = {figure: (own["build"], own["flash"]) for figure, own in chosen.items()}
-        started = {pick: stack.enter_context(peer.start(*pick)) for pick in set(picks.values())}
-        for worker in started.values():  # none is still loading while another is timed
-            worker.call(call="version")
-        times = race(model, text, {figure: started[pick] for figure, pick in picks.items()}, options.rounds)
-    return decoder, {"hardware": speed.hardware(model), "tokens": tokens, "trials": trials, "chosen": chosen, **times}
 
-
-def run(options: argparse.Namespace, file: Path) -> None:
-    for checkpoint in options.checkpoints or [options.model]:
-        for precision in options.precisions:
-            decoder, result = measure(options, pic_compressor.CHECKPOINTS.get(checkpoint, checkpoint), precision)
-            harness.keep(file, decoder, precision, result)
+if __name__ == "__main__":
+    main()

@@ -1,32 +1,29 @@
 """llama.cpp through its C interface, under a Python that has `llama_cpp`. Every figure here is in seconds."""
 
-import ctypes
 import logging
+import struct
 import time
 from typing import Any
 
 import llama_cpp as llama
 import numpy as np
 
+from .resident import peak_bytes
 from .workers import serve
 
-BATCH = 2048  # llama.cpp's default, which it splits into passes of 512
+BATCH, PASS = 2048, 512  # llama.cpp's defaults
 SHORT_WINDOW = 256
-COPIED = 32
+LAYER_HEADER = 12  # bytes before a layer's keys, and before its values, in a saved state
 
 
 class Context:
     def __init__(self, model: Any, window: int, threads: int, flash: bool) -> None:
         settings = llama.llama_context_default_params()
         settings.n_ctx, settings.n_batch, settings.n_threads, settings.n_threads_batch = window, BATCH, threads, threads
-        setattr(settings, "flash_attn_type" if hasattr(settings, "flash_attn_type") else "flash_attn", flash)
-        settings.n_seq_max, settings.kv_unified = 2, True  # `fill` passes its copies through a second sequence
+        settings.flash_attn_type = flash
         self.handle = llama.llama_init_from_model(model, settings)
         self.cache = llama.llama_get_memory(self.handle)
         self.vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-
-    def __len__(self) -> int:
-        return llama.llama_memory_seq_pos_max(self.cache, 0) + 1
 
     def crop(self, length: int) -> None:
         llama.llama_memory_seq_rm(self.cache, 0, length, -1)
@@ -45,22 +42,6 @@ class Context:
         self.read(ids)
         return time.perf_counter() - start
 
-    def fill(self, ids: list[int]) -> None:
-        """As many cells as `ids` has, copied from its first few. For trials only: it reads slower than a real one."""
-        self.crop(0)
-        self.read(ids[:COPIED])
-        size = llama.llama_state_seq_get_size(self.handle, 0)
-        state = (ctypes.c_uint8 * size)()
-        llama.llama_state_seq_get_data(self.handle, state, size, 0)
-        while (length := len(self)) < len(ids):
-            if not llama.llama_state_seq_set_data(self.handle, state, size, 1):
-                raise RuntimeError("llama.cpp did not copy its cache.")
-            llama.llama_memory_seq_add(self.cache, 1, -1, -1, length)
-            llama.llama_memory_seq_cp(self.cache, 1, 0, -1, -1)
-            llama.llama_memory_seq_rm(self.cache, 1, -1, -1)
-        self.crop(len(ids) - 1)
-        self.read(ids[-1:])  # which rotates the copies to their positions
-
     def answer(self, length: int, question: list[int], count: int) -> tuple[float, float]:
         """The first token after `length` cached ones and a question, and each of `count` more."""
         self.crop(length)
@@ -70,45 +51,83 @@ class Context:
             token = self.read([token])
         return first - start, (time.perf_counter() - first) / count
 
+    def save(self, path: str) -> None:
+        state = np.empty(llama.llama_state_seq_get_size(self.handle, 0), np.uint8)
+        llama.llama_state_seq_get_data(self.handle, np.ctypeslib.as_ctypes(state), len(state), 0)
+        state.tofile(path)
+
+    def restore(self, state: np.ndarray) -> None:
+        if not llama.llama_state_seq_set_data(self.handle, np.ctypeslib.as_ctypes(state), len(state), 0):
+            raise RuntimeError("llama.cpp did not take the state.")
+
+
+def transpose_values(state: np.ndarray, model: Any, cells: int) -> None:
+    """Turn a state that flash attention wrote into one for the other kind, which spares a second prefill."""
+    head_size = llama.llama_model_n_embd(model) // llama.llama_model_n_head(model)
+    layers, width = llama.llama_model_n_layer(model), head_size * llama.llama_model_n_head_kv(model)
+    step = LAYER_HEADER + 2 * cells * width
+    flags = len(state) - 2 * layers * step - 8
+    if struct.unpack_from("II", state.data, flags) != (0, layers):
+        raise RuntimeError("This llama.cpp lays its states out in another way.")
+    struct.pack_into("I", state.data, flags, 1)
+    for start in range(len(state) - layers * step, len(state), step):
+        struct.pack_into("II", state.data, start + 4, 2, width)
+        values = np.frombuffer(state.data, np.uint16, cells * width, start + LAYER_HEADER)
+        pieces = np.array_split(values.reshape(cells, width), max(cells // 64, 1))  # that stay in cache
+        values[:] = np.concatenate([piece.T.copy() for piece in pieces], axis=1).ravel()
+
 
 class Worker:
-    def __init__(self, gguf: str, threads: int, flash: bool, context: list[int], question: list[int]) -> None:
+    """Its prompt cache holds the instruction too, so that it reads nothing but the question."""
+
+    def __init__(self, gguf: str, threads: int, context: list[int], question: list[int], state: str) -> None:
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
         llama.llama_backend_init()
         settings = llama.llama_model_default_params()
         settings.n_gpu_layers = 0
-        if not (model := llama.llama_model_load_from_file(gguf.encode(), settings)):
+        self.model = llama.llama_model_load_from_file(gguf.encode(), settings)
+        if not self.model:
             raise ValueError(f"llama.cpp cannot load {gguf}.")
-        self.context, self.question = context, question
-        self.empty = Context(model, SHORT_WINDOW, threads, flash)
-        self.long = Context(model, len(context) + SHORT_WINDOW, threads, flash)
-        self.empty.answer(0, question, 1)  # every weight becomes resident
+        self.threads, self.context, self.question, self.state = threads, context, question, state
+        self.contexts: dict[tuple[int, bool], Context] = {}
+        self._after(0, flash=True).read(question[:1])  # every weight becomes resident
 
-    def version(self) -> str:
-        return llama.__version__
+    def _after(self, length: int, flash: bool) -> Context:
+        """The context for so many tokens and a question."""
+        if (length, flash) not in self.contexts:
+            self.contexts[length, flash] = Context(self.model, length + SHORT_WINDOW, self.threads, flash)
+        return self.contexts[length, flash]
 
-    def short(self, count: int) -> dict[str, float]:
-        question, short = self.empty.answer(0, self.question, count)
-        return {"question": question, "short": short}
+    def ready(self) -> None:
+        pass
 
-    def fill(self) -> None:
-        self.long.fill(self.context)
+    def scratch(self) -> dict[str, float]:
+        context = self._after(len(self.context), flash=True)
+        result = {"scratch": context.timed(self.context + self.question), "peak": peak_bytes()}
+        context.crop(len(self.context))
+        context.save(self.state)
+        return result
 
-    def deep(self, count: int) -> dict[str, float]:
-        if not len(self.long):
-            self.long.read(self.context)
-        stored, decode = self.long.answer(len(self.context), self.question, count)
+    def restore(self) -> dict[str, float]:
+        """On the way, estimate `scratch` from one pass in the text's middle, where a token costs the average."""
+        state, length, sample = np.fromfile(self.state, np.uint8), len(self.context), self.context[:PASS]
+        context = self._after(length, flash=True)
+        context.restore(state)
+        context.crop((length - len(sample)) // 2)
+        estimate = context.timed(sample) * (length + len(self.question)) / len(sample)
+        context.restore(state)
+        transpose_values(state, self.model, length)
+        self._after(length, flash=False).restore(state)
+        if len({self._after(length, flash).read(self.question) for flash in (True, False)}) > 1:
+            print("The two kinds of attention chose different tokens. Was the state transposed rightly?")
+        return {"estimate": estimate}
+
+    def long(self, count: int, flash: bool) -> dict[str, float]:
+        stored, decode = self._after(len(self.context), flash).answer(len(self.context), self.question, count)
         return {"stored": stored, "decode": decode}
 
-    def scratch(self) -> float:
-        self.long.crop(0)
-        return self.long.timed(self.context + self.question)
-
-    def estimate_scratch(self, count: int) -> float:
-        """From `count` tokens in the middle of the context, where a token costs the average."""
-        middle = self.context[max(0, len(self.context) - count) // 2 :][:count]
-        self.long.crop((len(self.context) - len(middle)) // 2)
-        return self.long.timed(middle) / len(middle) * len(self.context + self.question)
+    def short(self, count: int, flash: bool) -> dict[str, float]:
+        return {"short": self._after(0, flash).answer(0, self.question, count)[1]}
 
 
 if __name__ == "__main__":

@@ -167,6 +167,7 @@ class PicPreTrainedModel(PreTrainedModel):
 
     @property
     def window(self) -> int:
+        """The most positions that a prompt and its reply may take. A memory takes one for each slot."""
         return self.reader.window
 
     @property

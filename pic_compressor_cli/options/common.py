@@ -36,7 +36,7 @@ class ModelOptions:
     )
     dtype: str | None = option("of the frozen model (default: float32 on a CPU, else its own)", choices=DTYPES)
     weight_bits: int | None = option(
-        "round the decoder's weights, for speed on a CPU (default: exact)", choices=(8, 16)
+        "round the decoder's weights and their inputs, for speed on a CPU (default: exact)", choices=(8, 16)
     )
     device: str | None = option("such as cpu or cuda:0 (default: an accelerator, if there is one)")
     ratio: float | None = option("tokens for each slot (default: the checkpoint's, 4)")

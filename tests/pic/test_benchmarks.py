@@ -1,6 +1,7 @@
 """The measures that the docs' figures rest on."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from benchmarks.pic import (
     contenders,
     fidelity,
     llama_cpp_speed,
-    llama_cpp_tables,
     onednn,
     pages,
     reads,
@@ -95,22 +95,12 @@ def test_the_two_masks_train_from_one_start(tmp_path, monkeypatch):
     assert 0 <= masks.f1(models[0], [facts.passage(random.Random(0))], 16) <= 100
 
 
-def test_llama_cpp_gets_its_quickest_setting_for_each_figure():
-    trials = [
-        {"build": "a", "flash": False, "short": 1, "decode": 4, "stored": 2, "scratch": 9},
-        {"build": "b", "flash": True, "short": 2, "decode": 2, "stored": 3, "scratch": 8},
-        {"build": "given up", "flash": True, "short": 9},
-    ]
-    result = {"tokens": 8, "chosen": llama_cpp_speed.quickest(trials)}
-    result["llama.cpp"] = {"short": [1], "decode": [2], "stored": [2], "scratch": [8]}
-    result["pic"] = {"short": [2], "decode": [0.5], "stored": [1], "scratch_lone": [2], "scratch_in_context": [4]}
-    assert [row[2:] for row in llama_cpp_tables.rows("F16", result)] == [
-        ["a", "0.5", "1", "0.50"],
-        ["b, flash", "2", "0.5", "4.00"],
-        ["a", "1", "2", "2.00"],
-        ["b, flash", "2", "8", "4.00"],
-        ["b, flash", "4", "8", "2.00"],
-    ]
+def test_llama_cpp_gets_its_quicker_attention_for_each_figure():
+    times = {True: {"stored": 2, "decode": 8}, False: {"stored": 3, "decode": 4}, None: {"stored": 4, "decode": 1}}
+    worker = SimpleNamespace(call=lambda call, count, flash=None: times[flash])
+    result = llama_cpp_speed.rounds(worker, worker, "long", count=1, repeats=2)
+    cells = [llama_cpp_speed.cell(figure, *llama_cpp_speed.medians(result, figure)) for figure in result]
+    assert cells == ["4 (0.50x)", "1 (4.00x)"]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -184,7 +184,9 @@ def test_weights_that_sixteen_bits_would_change_stay_in_pytorch():
     assert make(exact=False).reader.backend is None
 
 
-@pytest.mark.parametrize(("form", "most"), [(forms.INT8, 1e-3), (forms.INT8_DOTS, 0.08), (forms.BFLOAT16_DOTS, 0.02)])
+@pytest.mark.parametrize(
+    ("form", "most"), [(forms.INT8, 2e-3), (forms.INT16, 5e-3), (forms.INT8_DOTS, 0.08), (forms.BFLOAT16_DOTS, 0.02)]
+)
 @torch.no_grad()
 def test_each_form_rounds_only_the_inputs_to_weights_that_it_can_hold(threads, monkeypatch, form, most):
     """Where the processor lacks a form's instruction, plainer ones stand in for it."""

@@ -94,10 +94,13 @@ def test_the_decoder_can_be_called_edited_adapted_and_pickled(model, folder):
 
 
 @torch.no_grad()
-def test_files_may_be_deleted_but_not_overwritten(folder, tmp_path):
+def test_files_may_be_deleted_but_not_overwritten_with_other_weights(folder, tmp_path):
     deleted, overwritten = (tiny.make_model(str(shutil.copytree(folder, tmp_path / name))) for name in "ab")
     shutil.rmtree(tmp_path / "a")
     assert_close(deleted(IDS).logits, stock(folder)(IDS).logits, **CLOSE)
-    (tmp_path / "b" / "model.safetensors").write_bytes(b"other weights")
+    shutil.copyfile(f"{folder}/model.safetensors", file := tmp_path / "b" / "model.safetensors")
+    assert overwritten(IDS).logits.equal(deleted(IDS).logits)
+    other = save(tmp_path / "c", seed=1, tie_word_embeddings=True)
+    shutil.copyfile(f"{other}/model.safetensors", file)
     with pytest.raises(OSError, match="has been written to"):
         overwritten(IDS)

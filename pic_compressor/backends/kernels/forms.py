@@ -1,8 +1,8 @@
 """The forms in which weights are held, and the instructions that multiply each by its inputs.
 
 A matrix is cut into panels of `LANES` outputs. A row of a panel has a word for each output, which holds its weights for
-one, two or four inputs. Bytes are weights plus 128, and come in groups of `GROUP` inputs, after their scales in
-bfloat16. A token's inputs to such a group are whole numbers too, followed by their scale and the correction for 128.
+one, two or four inputs. Whole numbers come in groups of `GROUP` inputs, after their scales in bfloat16; in bytes, they
+have 128 added. A token's inputs to such a group are whole numbers too, then their scale and the correction for that.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from .vectors import FEATURES, FLOAT, FLOATS, INT, INTS, LANES, call_llvm
 GROUP = 64
 SCALE_WORDS = LANES // 2
 FLOAT32, BFLOAT16, BFLOAT16_DOTS, INT16, INT8, INT8_DOTS = range(6)  # indices of `FORMS`
+
+INT16_WEIGHT, INT16_INPUT = 2**11 - 1, 2**14 - 1  # the largest of each, so that a group's sum fits in 32 bits
 
 HAS_BFLOAT16_DOTS = "avx512bf16" in FEATURES
 # The lanes of a register, for each instruction on whole numbers; 0 if the processor lacks it.
@@ -55,7 +57,9 @@ def choose_form(weight_bits: int | None) -> int:
     """The quickest on this processor."""
     if weight_bits == 8:
         return INT8_DOTS if BYTE_DOT_LANES else INT8
-    return BFLOAT16_DOTS if weight_bits and HAS_BFLOAT16_DOTS else BFLOAT16
+    if weight_bits == 16 and HAS_BFLOAT16_DOTS:
+        return BFLOAT16_DOTS
+    return INT16 if weight_bits == 16 and PAIR_DOT_LANES else BFLOAT16
 
 
 def _by_registers(builder: Any, name: str, lanes: int, result: Any, operands: list[Any]) -> Any:
@@ -102,11 +106,11 @@ def _split_bytes(builder: Any, words: Any) -> list[Any]:
     return [builder.and_(words, INTS(0x00FF00FF)), builder.bitcast(upper, INTS)]
 
 
-def _add_whole_dots(builder: Any, bits: int, sums: Any, unsigned: Any, signed: Any) -> Any:
-    """The dot product of the numbers in each lane, where no instruction computes it."""
-    for shift in range(0, 32, bits):
-        left = builder.and_(builder.lshr(unsigned, INTS(shift)), INTS(255))
-        right = builder.ashr(builder.shl(signed, INTS(32 - bits - shift)), INTS(32 - bits))
+def _add_whole_dots(builder: Any, bits: int, sums: Any, weights: Any, inputs: Any) -> Any:
+    """The dot product of the numbers in each lane, where no instruction computes it. Bytes of weights have no sign."""
+    shift_weights, down = builder.lshr if bits == 8 else builder.ashr, INTS(32 - bits)
+    for up in map(INTS, range(0, 32, bits)):
+        left, right = shift_weights(builder.shl(weights, up), down), builder.ashr(builder.shl(inputs, up), down)
         sums = builder.add(sums, builder.mul(left, right))
     return sums
 

@@ -14,7 +14,7 @@ from ...model.attention.rotation import Rotary
 from ...model.decoder.backend import UnsuitedBackend
 from ...model.decoder.lazy_weights import read_rows
 from ...model.decoder.modules import Decoder
-from .forms import FORMS, GROUP, INT8, SCALE_WORDS
+from .forms import FORMS, GROUP, INT8, INT16, INT16_WEIGHT, SCALE_WORDS
 from .products import panel_words
 from .records import Weights
 from .vectors import LANES
@@ -85,18 +85,23 @@ class PackedWeights:
         for rows, target in zip(read_rows(weight, count * LANES), panels.split(count), strict=True):
             rows = F.pad(rows, (0, 0, 0, -len(rows) % LANES)) if len(rows) % LANES else rows.contiguous()
             if FORMS[self.form].is_scaled:
-                self._pack_bytes(rows, target)
+                self._pack_scaled(rows, target)
                 continue
             halves = rows.bfloat16()
             if not (self.may_round or halves is rows or torch.equal(halves.to(rows.dtype), rows)):
                 raise UnsuitedBackend("these weights would change if they were held in 16 bits")
             target.view(len(target), -1, LANES).copy_(halves.view(torch.int32).view(len(target), LANES, -1).mT)
 
-    def _pack_bytes(self, rows: Tensor, target: Tensor) -> None:
+    def _pack_scaled(self, rows: Tensor, target: Tensor) -> None:
         groups = rows.float().view(len(target), LANES, -1, GROUP)
-        # A little above the exact scale, so that rounding it takes no weight past 127.
-        scales = (groups.abs().amax(dim=-1, keepdim=True) / 126.9).bfloat16().clamp(min=torch.finfo().tiny)
-        codes = (groups / scales.float()).add_(128.5).to(torch.int32).to(torch.uint8).view(torch.int32)
+        # Rounding a scale to bfloat16 lowers it by less than 1 in 256, which must take no weight out of range.
+        highest = INT16_WEIGHT - 8 if self.form == INT16 else 126.9
+        scales = (groups.abs().amax(dim=-1, keepdim=True) / highest).bfloat16().clamp(min=torch.finfo().tiny)
+        scaled = groups / scales.float()
+        if self.form == INT16:
+            codes = scaled.round_().to(torch.int16).view(torch.int32)
+        else:  # by way of int32, which is the quicker
+            codes = scaled.add_(128.5).to(torch.int32).to(torch.uint8).view(torch.int32)
         if self.form == INT8:  # its words split into bytes 0 and 2, then 1 and 3, so the middle two change places
             differing = (codes >> 8).bitwise_xor_(codes).bitwise_and_(0xFF00)
             codes.bitwise_xor_(differing.mul_(0x101))

@@ -6,7 +6,7 @@ its matrices in order, and a block of the panel stays in the first-level cache w
 
 from .arithmetic import clear, copy
 from .compiling import Compiled
-from .forms import BFLOAT16, BFLOAT16_DOTS, GROUP, INPUT_WORDS, INT8, WEIGHT_WORDS, WIDENED
+from .forms import BFLOAT16, BFLOAT16_DOTS, GROUP, INPUT_WORDS, INT8_DOTS, INT16, INT16_INPUT, WEIGHT_WORDS, WIDENED
 from .tiles import ROWS, STEP_WORDS, float_tile, tile, widen
 from .vectors import (
     LANES,
@@ -52,12 +52,13 @@ def encode(form: int, codes: int, inputs: int, inner: int, token: int, tokens: i
             for at in range(0, GROUP, LANES):
                 store_bfloat16(target + at // 2, load(source + at))
         else:
-            _round(target, source, 16 if form == INT8 else 8)
+            _round(form, target, source)
 
 
 @kernel
-def _round(target: int, source: int, bits: int) -> None:
-    peak, highest, sums = 1e-30, (1 << bits - 1) - 1, copies(0)
+def _round(form: int, target: int, source: int) -> None:
+    bits, highest = (8, 127) if form == INT8_DOTS else (16, INT16_INPUT)
+    peak, sums = 1e-30, copies(0)
     for at in range(0, GROUP, LANES):
         peak = max(peak, largest(load(source + at)), largest(0 - load(source + at)))
     for at in range(0, GROUP, LANES):
@@ -68,7 +69,7 @@ def _round(target: int, source: int, bits: int) -> None:
             store_int8(target + at // 4, rounded)
         sums = sums + rounded
     put(target + GROUP * bits // 32, peak / highest)
-    put_int32(target + GROUP * bits // 32 + 1, -128 * total(sums))
+    put_int32(target + GROUP * bits // 32 + 1, 0 if form == INT16 else -128 * total(sums))
 
 
 @Compiled

@@ -81,7 +81,8 @@ class Launch(NamedTuple):
     counters: int
     scratch: int
     scratch_step: int  # from one thread's to the next
-    multiply: int  # these three are functions
+    give_way: int  # these four are functions
+    multiply: int
     add_product: int
     attend: int
 

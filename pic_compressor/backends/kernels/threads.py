@@ -4,7 +4,9 @@ Each step is cut into items. A thread takes the next item's ticket, and waits un
 done. So any number of threads finishes the job, and one that comes late or is slow only takes fewer items.
 """
 
+import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,66 +14,99 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from _brillm_pic.progress import working
 
 from _brillm_pic.compiling import cached_kernel
+from _brillm_pic.progress import working
 
 from .attention import attend, block_tokens, call_attend
 from .compiling import Compiled
 from .layers import ATTEND, CHUNK, matrix_of, multiply_panel, take_tokens
 from .products import add_product, multiply, panel_words
-from .records import Launch, job_at, launch_at, weights_at
+from .records import Job, Launch, Weights, job_at, launch_at, weights_at
 from .tiles import ROWS
-from .vectors import LINE, caller, count_up, get_count, get_whole, prefetch, settings
+from .vectors import LINE, caller, count_up, get_count, get_whole, kernel, prefetch, settings
 
 TOKENS = 2 * ROWS  # in one item of the stages that take a token at a time
 ITEM_WORDS = 1 << 16  # of weights, times tiles. Smaller items would cost their tickets, and break the threads' streams
 EARLY_WORDS = 1 << 15  # the most of its weights that a waiting thread fetches
+PATIENCE = 1 << 15  # turns of waiting, about ten microseconds
 TICKETS, DONE, COUNTER_WORDS = 0, 4 * LINE, 8 * LINE  # in `Launch.counters`
 
 _pool = threading.Lock()  # not every pool of Numba's takes two callers at once
 _compiler = threading.Lock()
 _scratches = threading.local()
-_call_work = caller(2)
+_call_work, _call_plain = caller(2), caller(0)
+
+
+@kernel
+def _chunk_tokens(job: Job) -> int:
+    """Of one item of a product: whole tiles, and about as many in each chunk."""
+    chunks = -(-job.tokens // CHUNK)
+    return ROWS * -(-job.tokens // (ROWS * chunks))
+
+
+@kernel
+def _count_runs(w: Weights, job: Job, launch: Launch, stage: int) -> int:
+    """Into how many runs a product's panels are cut. Each thread can have as many."""
+    _, inner, _, panels = matrix_of(w, job, stage)
+    words = panels * panel_words(w.form, inner) * (_chunk_tokens(job) // ROWS)
+    return min(panels, launch.threads * max(words // (launch.threads * ITEM_WORDS), 1))
+
+
+@kernel
+def _wait(launch: Launch, items: int, weights: int, words: int) -> None:
+    """Until that many are done. Meanwhile the thread fetches the weights that it will need."""
+    turns = 0
+    while get_count(launch.counters + DONE) < items:
+        if turns * LINE < min(words, EARLY_WORDS):
+            prefetch(weights + turns * LINE)
+        elif turns > PATIENCE:  # with fewer processors than threads, the one that it waits for may need this one
+            _call_plain(launch.give_way)
+        turns += 1
+
+
+@kernel
+def _multiply_run(w: Weights, job: Job, launch: Launch, step: tuple, item: int, earlier: int, spare: int) -> None:
+    """An item of a product, once the `earlier` items are done."""
+    layer, stage = step
+    _, inner, matrix, panels = matrix_of(w, job, stage)
+    runs, words, chunk = _count_runs(w, job, launch, stage), panel_words(w.form, inner), _chunk_tokens(job)
+    matrix, first_token, run = matrix + layer * w.panels_step, item // runs * chunk, item % runs
+    start, stop, tokens = panels * run // runs, panels * (run + 1) // runs, min(chunk, job.tokens - first_token)
+    _wait(launch, earlier, matrix + start * words, (stop - start) * words)
+    for number in range(start, stop):
+        multiply_panel(w, job, launch, step, number, matrix + number * words, first_token, tokens, spare)
 
 
 @Compiled
 def work(address: int, thread: int) -> None:
     launch = launch_at(address)
     w, job, spare = weights_at(launch.weights), job_at(launch.job), launch.scratch + thread * launch.scratch_step
-    chunks, owners = -(-job.tokens // CHUNK), job.rows * w.kv_heads
-    chunk, blocks = ROWS * -(-job.tokens // (ROWS * chunks)), -(-job.longest // block_tokens(w))
-    ticket, before = count_up(launch.counters + TICKETS), 0
+    owners, blocks = job.rows * w.kv_heads, -(-job.longest // block_tokens(w))
+    ticket, earlier = count_up(launch.counters + TICKETS), 0
     for at in range(launch.steps, launch.steps + 4 * launch.step_count, 4):
-        step = layer, stage = get_whole(at), get_whole(at + 2)
-        _, inner, matrix, panels = matrix_of(w, job, stage)
-        matrix, words = matrix + layer * w.panels_step, panel_words(w.form, inner)
-        runs = min(panels, launch.threads * max(panels * words * (chunk // ROWS) // (launch.threads * ITEM_WORDS), 1))
-        items = -(-job.tokens // chunk) * runs if panels else -(-job.tokens // TOKENS)
-        items = owners * blocks * job.parts if stage == ATTEND else items
-        while ticket < before + items:
-            item = ticket - before
-            run, first = item % max(runs, 1), item // max(runs, 1) * chunk
-            start, stop = panels * run // max(runs, 1), panels * (run + 1) // max(runs, 1)
-            fetched = 0
-            while get_count(launch.counters + DONE) < before:
-                if fetched < min((stop - start) * words, EARLY_WORDS):
-                    prefetch(matrix + start * words + fetched)
-                    fetched += LINE
-            if panels:
-                tokens = min(chunk, job.tokens - first)
-                for number in range(start, stop):
-                    multiply_panel(w, job, launch, step, number, matrix + number * words, first, tokens, spare)
+        layer, stage = get_whole(at), get_whole(at + 2)
+        runs = _count_runs(w, job, launch, stage)
+        if runs:
+            items = runs * -(-job.tokens // _chunk_tokens(job))
+        else:
+            items = owners * blocks * job.parts if stage == ATTEND else -(-job.tokens // TOKENS)
+        while ticket < earlier + items:
+            item = ticket - earlier
+            if runs:
+                _multiply_run(w, job, launch, (layer, stage), item, earlier, spare)
             elif stage == ATTEND:
-                item, part = divmod(item, job.parts)
-                row, head = divmod(item % owners, w.kv_heads)
-                block = blocks - 1 - item // owners  # the last blocks see most, and go first
+                row, head = divmod(item // job.parts % owners, w.kv_heads)
+                block, part = blocks - 1 - item // job.parts // owners, item % job.parts  # last blocks see most
+                _wait(launch, earlier, 0, 0)
                 call_attend(launch.attend, launch.weights, launch.job, layer, row, head, block, part, spare)
             else:
-                take_tokens(w, job, launch, step, item * TOKENS, min(TOKENS, job.tokens - item * TOKENS), spare)
+                _wait(launch, earlier, 0, 0)
+                first = item * TOKENS
+                take_tokens(w, job, launch, (layer, stage), first, min(TOKENS, job.tokens - first), spare)
             count_up(launch.counters + DONE)
             ticket = count_up(launch.counters + TICKETS)
-        before += items
+        earlier += items
 
 
 @cached_kernel(nogil=True, parallel=True)
@@ -82,10 +117,12 @@ def _work_together(function: int, address: int, threads: int) -> None:
 
 @functools.cache
 def _functions() -> dict[str, int]:
-    """The kernels' addresses. The first call on a machine compiles them."""
+    """Those of a `Launch`. The first call on a machine compiles the kernels."""
+    give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     with _compiler, working("Preparing PIC's CPU kernels, which are compiled once"):
         _ = work.code
-        return {kernel.name: kernel.code.address for kernel in (multiply, add_product, attend)}
+        addresses = {function.name: function.code.address for function in (multiply, add_product, attend)}
+    return addresses | {"give_way": ctypes.cast(give_way, ctypes.c_void_p).value}
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
 
 from .weight_files import StoredTensor
 
@@ -33,9 +32,10 @@ class LazyWeight(nn.Parameter):
         if function is F.embedding and (stored := stored_of(args[1])) and not kwargs.get("max_norm"):
             return _look_up(stored, args[0])
         if function not in NEED_NO_NUMBERS:
-            for argument in tree_leaves((args, kwargs)):
-                load(argument)
-        with torch._C.DisableTorchFunctionSubclass():
+            for argument in (*args, *(kwargs or {}).values()):
+                for each in argument if isinstance(argument, list | tuple) else [argument]:
+                    load(each)
+        with torch._C.DisableTorchFunctionSubclass():  # as `Tensor`'s own does, but results stay plain tensors
             return function(*args, **kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 CAN_READ = hasattr(os, "preadv")  # Windows cannot
+SAMPLE = 1024  # bytes
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -23,26 +24,39 @@ class WeightFile:
     def __init__(self, path: str) -> None:
         self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._version = self._version_now()
+        length = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
+        self._version, self._start = self._version_now(), 8 + length
+        self._entries = json.loads(os.pread(self._descriptor, min(length, self._version[0]), 8))
+        self._entries.pop("__metadata__", None)
+        self._sample = self._sample_now()
 
     def _version_now(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
 
+    def _sample_now(self) -> list[bytes]:
+        """The header, and the start of every tensor."""
+        starts = (self._start + entry["data_offsets"][0] for entry in self._entries.values())
+        return [os.pread(self._descriptor, self._start, 0), *(os.pread(self._descriptor, SAMPLE, at) for at in starts)]
+
+    def _is_unchanged(self) -> bool:
+        """A file that was only touched, or had the same weights copied over it, still serves."""
+        version = self._version_now()
+        if version != self._version and version[0] == self._version[0] and self._sample_now() == self._sample:
+            self._version = version
+        return version == self._version
+
     def tensors(self) -> dict[str, "StoredTensor"]:
-        length = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
-        header = json.loads(os.pread(self._descriptor, min(length, self._version[0]), 8))
         return {
-            name: StoredTensor(self, 8 + length + entry["data_offsets"][0], entry["shape"], DTYPES.get(entry["dtype"]))
-            for name, entry in header.items()
-            if name != "__metadata__"
+            name: StoredTensor(self, self._start + entry["data_offsets"][0], entry["shape"], DTYPES.get(entry["dtype"]))
+            for name, entry in self._entries.items()
         }
 
     def read(self, offsets: Sequence[int], size: int) -> Tensor:
         """`size` bytes from each offset, as (offsets, size)."""
         pieces = torch.empty(len(offsets), size, dtype=torch.uint8, device="cpu")
         counts = [os.preadv(self._descriptor, [row], at) for row, at in zip(pieces.numpy(), offsets, strict=True)]
-        if self._version_now() != self._version or sum(counts) != pieces.numel():
+        if not self._is_unchanged() or sum(counts) != pieces.numel():
             raise OSError(f"{self.path} has been written to since the decoder was loaded from it. Load it again.")
         return pieces
 
