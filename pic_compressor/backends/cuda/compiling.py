@@ -50,7 +50,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(first: Tensor, *others: Any) -> Any:
         if can_compile(first.device):
             with falling_back():
-                return _compile(function)(first, *others)
+                from torch._functorch import config  # it has no public name, and may fail like anything else here
+
+                # Otherwise a backward pass that cannot be compiled would fail when it runs, too late to fall back.
+                with config.patch(force_non_lazy_backward_lowering=True):
+                    return _compile(function)(first, *others)
         return function(first, *others)
 
     return call

@@ -14,11 +14,13 @@ from .cache import Shared
 from .flash import has_kernel
 from .packing import batches
 from .pages import HIDDEN, PageLevels, Pages
+from .rotation import Rotary
 from .transfers import HOST, send, sort_into_runs
 
 PAGE_SIZES = (256, 128, 64, 32, 16)
 PAGES_EACH = 8  # that a head fills on average, of which the last is half empty
 POOL_SLOTS = 8192  # that a device places at a time, so that it never holds the cells of all contexts twice
+TURNED_NUMBERS = 1 << 17
 
 Placed = Sequence[tuple[int, Memory]]  # one context's memories, each after the position at which it starts
 
@@ -79,6 +81,16 @@ def _joined(parts: Sequence[Any]) -> Any:
     if is_dataclass(first := parts[0]):
         return replace(parts[0], **{name: _joined([getattr(part, name) for part in parts]) for name in vars(first)})
     return torch.cat(list(parts)) if isinstance(first, Tensor) else first
+
+
+def _turned(keys: Tensor, positions: Tensor, rotary: Rotary, dtype: torch.dtype) -> Tensor:
+    """On the host, in place and a few pages at a time, which stay in the processor's cache."""
+    if keys.device != HOST or keys.requires_grad or keys.dtype is not dtype:
+        return rotary.by(positions)(keys.float()).to(dtype)
+    count = max(TURNED_NUMBERS // keys.shape[1:].numel(), 1)
+    for some_keys, their_positions in zip(keys.split(count), positions.split(count), strict=True):
+        some_keys.copy_(rotary.by(their_positions)(some_keys.float()))
+    return keys
 
 
 @dataclass(frozen=True)
@@ -165,8 +177,8 @@ class _Pool:
                 runs=None if self.has_gates else page_map.runs[at],
             )
             if pages.levels is None:
-                keys = layer.rotary.by(pages.positions[:, 0])(pages.keys.float())
-                pages = replace(pages, keys=keys.to(self.dtype), values=pages.values.to(self.dtype))
+                keys = _turned(pages.keys, pages.positions[:, 0], layer.rotary, self.dtype)
+                pages = replace(pages, keys=keys, values=pages.values.to(self.dtype))
             if not (self.has_gates or layer.cap) and has_kernel(layer.device, self.dtype, layer.head_size):
                 pages = replace(pages, lengths=lengths[at].to(layer.device))
             placed.append(pages)

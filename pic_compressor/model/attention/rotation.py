@@ -49,5 +49,5 @@ class Rotation:
         if self.rotary.is_interleaved:
             partners = states.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
         else:
-            partners = states.roll(size // 2, dims=-1)
+            partners = torch.cat(states.chunk(2, dim=-1)[::-1], dim=-1)  # the gradient of `roll` does not compile
         return torch.addcmul(states * self.cos, partners, self.sin).to(states.dtype)
