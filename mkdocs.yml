@@ -65,6 +65,7 @@ nav:
       - Development: pic-development.md
   - BriLLM-CS:
       - Use it: brillm-cs.md
+      - Convert BriLLM 0.5: brillm-cs-conversion.md
       - Train it: brillm-cs-training.md
       - The model: brillm-cs-model.md
       - Results: brillm-cs-results.md

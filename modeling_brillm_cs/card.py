@@ -59,7 +59,7 @@ def write_card(
     """
     check_card(folder)
     config, run = model.config, model.config.run or {}
-    results = run.get("results") if run.get("fingerprint") == fingerprint(model) else None
+    results = run["results"] if "results" in run and run.get("fingerprint") == fingerprint(model) else None
     data = run.get("data", {})
     metadata = ModelCardData(
         library_name="transformers",

@@ -9,9 +9,10 @@ from _brillm_pic.terminal import printable
 
 COMMANDS = {
     "train": "from raw text to a checkpoint: tokenizer, graph, weights and card",
+    "convert": "from the files of BriLLM 0.5, as its authors publish them, to a checkpoint",
     "generate": "continue a prompt",
     "evaluate": "exact perplexity on some text, beside n-gram controls",
-    "inspect": "draw a text's path through the graph, with each step's energy and rivals",
+    "inspect": "draw a text's path through the graph, and show what the state still holds of it",
 }
 
 

@@ -2,8 +2,10 @@
 
 import json
 import warnings
-from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentDefaultsHelpFormatter, ArgumentParser, BooleanOptionalAction, Namespace
+from dataclasses import fields
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import torch
@@ -11,14 +13,18 @@ from transformers import AutoTokenizer, HfArgumentParser, PreTrainedTokenizerBas
 from transformers.utils import logging
 
 from _brillm_pic.flags import Parser, recipe_flags
-from _brillm_pic.terminal import show
+from _brillm_pic.terminal import show, shown
+from _brillm_pic.text import to_text
 
 from . import DEFAULT_CHECKPOINT, ENGLISH_CHECKPOINT
+from .brillm_format import CHANGEABLE
 from .configuration_brillm_cs import Architecture
+from .holdings import MAX_TOKENS, describe_holdings, holdings
 from .registration import BrillmCsConfig, BrillmCsForCausalLM
 
 SHIPPED = {"zh": DEFAULT_CHECKPOINT, "en": ENGLISH_CHECKPOINT}
 MAX_CONTROL_CHARACTERS = 50_000_000
+MAX_BYTES_PER_TOKEN = 16
 
 
 class RecipeParser(HfArgumentParser, Parser):
@@ -75,8 +81,36 @@ def train(argv: list[str], purpose: str) -> None:
     parser.usage = "brillm-cs train --data DATA --output_dir FOLDER [--recipe FILE] [options]"
     flags = [*(recipe_flags(chosen.recipe) if chosen.recipe else ()), *flags]
     job, architecture, args, _ = parser.parse_args_into_dataclasses(flags, look_for_args_file=False)
+    if job.from_model:  # The penalty would wear away the edges that the model came with.
+        *_, args, _ = parser.parse_args_into_dataclasses(["--edge_weight_decay=0", *flags], look_for_args_file=False)
     if results := run(job, architecture, args):
         _print_results(results)
+
+
+def convert(argv: list[str], purpose: str) -> None:
+    parser = Parser("brillm-cs convert", description=purpose)
+    parser.add_argument("weights", help="a state dict such as model_zh.bin, or a checkpoint of BriLLM's training")
+    parser.add_argument("--vocabulary", required=True, help="its tokens and their numbers, such as vocab_wiki_4k.json")
+    parser.add_argument(
+        "--edges", help="its edge list, such as word_frequency.json; without it, all edges own a matrix"
+    )
+    parser.add_argument("--tokenizer", help="the file of its subword tokenizer; without it, each character is a token")
+    parser.add_argument("--output_dir", required=True, help="an empty folder")
+    changes = parser.add_argument_group("changes to the model, which by default is the published one")
+    for field in fields(Architecture):
+        if field.name in CHANGEABLE:
+            kinds: dict[type, dict[str, Any]] = {
+                bool: {"action": BooleanOptionalAction},
+                NoneType: {"type": float, "nargs": "+"},
+            }
+            kind = kinds.get(type(field.default), {"type": type(field.default)})
+            changes.add_argument(f"--{field.name}", default=SUPPRESS, help=field.metadata["help"], **kind)
+    options = parser.parse_args(argv)
+
+    from .conversion import convert as run
+
+    model = run(**vars(options))
+    show(f"Saved {model.num_parameters():,} parameters and {model.config.num_edges:,} edges in {options.output_dir}")
 
 
 def generate(argv: list[str], purpose: str) -> None:
@@ -136,16 +170,29 @@ def evaluate(argv: list[str], purpose: str) -> None:
 
 def inspect(argv: list[str], purpose: str) -> None:
     parser = _parser("inspect", purpose)
-    parser.add_argument("text")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("text", nargs="?")
+    source.add_argument("--file", type=Path, help="a longer text, for which only what the state holds is shown")
     parser.add_argument("--output", type=Path, default="brillm-cs-path.svg", help="the picture: .svg, .png or .pdf")
     parser.add_argument("--rivals", type=int, default=3, help="other tokens shown at each step")
     options = parser.parse_args(argv)
+    if options.file:
+        if options.file.stat().st_size > MAX_TOKENS * MAX_BYTES_PER_TOKEN:
+            raise ValueError(
+                f"{shown(options.file)} is too large: a state is inspected after {MAX_TOKENS:,} tokens at most."
+            )
+        text = to_text(options.file.read_bytes(), shown(options.file))
+        model, tokenizer = _load(options)
+        show(describe_holdings(holdings(model, tokenizer(text).input_ids), tokenizer))
+        return
 
     from .inspection import check_picture, describe_path, draw_path, trace_path
 
     check_picture(options.output)
-    steps = trace_path(*_load(options), options.text, options.rivals)
-    show(describe_path(steps))
+    model, tokenizer = _load(options)
+    steps = trace_path(model, tokenizer, options.text, options.rivals)
+    show(describe_path(steps), end="\n\n")
+    show(describe_holdings(holdings(model, tokenizer(options.text).input_ids), tokenizer))
     with warnings.catch_warnings():
         # Only pixels need a font on this machine.
         warnings.filterwarnings("ignore" if options.output.suffix.lower() == ".svg" else "error", "Glyph .* missing")

@@ -8,9 +8,11 @@ from transformers import PreTrainedConfig
 
 from .ownership import MODEL_TYPE, check_folder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MEMORY_NAMES = ("mean", "sketch", "projection", "learned", "hybrid")
+POSITION_SCHEMES = ("standard", "brillm_decoding", "brillm_training")
 MAX_VOCAB_SIZE = 46_340  # A pair of tokens is stored as one int32.
+SKETCH_BYTES = range(256, 2**30)
 
 PUBLISHED: dict[str, Any] = {
     "memory": "mean",
@@ -52,7 +54,9 @@ class Architecture:
     recent_steps: int = option(2, "Energies that the hybrid memory keeps exactly.")
     max_positions: int = option(512, "Longest text that the mean and projection memories read.")
     position_encoding: bool = option(False, "Add a sinusoidal position encoding to each energy.")
-    readout: bool = option(True, "Read the memory through a linear map and LayerNorm.")
+    position_scheme: str = option("standard", f"Whose position encoding it is: {', '.join(POSITION_SCHEMES)}.")
+    readout: bool = option(True, "Read the memory through a linear map.")
+    signal_limit: float = option(0.0, "Clip the readout to this size. At 0 it goes through LayerNorm instead.")
     node_terms: bool = option(True, "Give each node a matrix as a source, a bias as a target and a vector to remember.")
     bigram_prior: bool = option(True, "Add the Kneser-Ney bigram log-probability to each score.")
     prior_order: int = option(5, "Tokens in the prior's longest n-grams. Above 2 it has phrases as well as bigrams.")
@@ -60,6 +64,7 @@ class Architecture:
     max_phrases: int = option(2_500_000, "Phrases in the prior. Shorter ones come first, then more widespread ones.")
     energy_scale: float = option(1.5, "Multiplies the energy's norm in a score.")
     heavy_hitters: bool = option(True, "Mix in the document's own n-gram counts.")
+    count_sketch_bytes: int = option(0, "Keep those counts in a Count-Sketch of this size. 0 keeps them in a table.")
     topics: bool = option(True, "With heavy hitters, also scale the graph's prediction by the document's own words.")
     window_size: int = option(1024, "Recent tokens whose n-grams are counted exactly.")
     tail_buckets: int = option(1024, "Buckets in each sketch of older n-grams. With 0, only the window is counted.")
@@ -93,7 +98,9 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version == 1:
-            kwargs |= {**VERSION_1, "format_version": FORMAT_VERSION}
+            kwargs |= VERSION_1
+        if self.format_version < FORMAT_VERSION:
+            kwargs["format_version"] = FORMAT_VERSION
         if not self.bigram_prior:
             kwargs["prior_order"] = 2  # Phrases extend the prior, so there are none without it.
         super().__post_init__(**kwargs)
@@ -139,7 +146,9 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
             )
         sizes = "vocab_size hidden_size memory_size sketch_rank recent_steps max_positions tail_slots"
         orders = dict.fromkeys(("prior_order", "complete_order"), 2)
-        optional = dict.fromkeys(("max_edges", "max_phrases", "signal_size", "edge_rank", "tail_buckets"), 0)
+        optional = dict.fromkeys(
+            ("max_edges", "max_phrases", "signal_size", "signal_limit", "edge_rank", "tail_buckets"), 0
+        )
         for name, least in {**dict.fromkeys(sizes.split(), 1), **optional, **orders, "window_size": 8}.items():
             if getattr(self, name) < least:
                 raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}.")
@@ -149,6 +158,15 @@ class BrillmCsConfig(PreTrainedConfig, Architecture):
             )
         if self.memory not in MEMORY_NAMES:
             raise ValueError(f"memory must be one of {', '.join(MEMORY_NAMES)}, not {self.memory!r}.")
+        if self.position_scheme not in POSITION_SCHEMES:
+            raise ValueError(
+                f"position_scheme must be one of {', '.join(POSITION_SCHEMES)}, not {self.position_scheme!r}."
+            )
+        if self.count_sketch_bytes and int(self.count_sketch_bytes) not in SKETCH_BYTES:
+            raise ValueError(
+                f"count_sketch_bytes must be 0, or from {SKETCH_BYTES[0]} to {SKETCH_BYTES[-1]:,}, "
+                f"not {self.count_sketch_bytes:,}."
+            )
         if self.sketch_matrix not in ("hadamard", "rademacher"):
             raise ValueError(f"sketch_matrix must be hadamard or rademacher, not {self.sketch_matrix!r}.")
         if not all(0 <= decay <= 1 for decay in self.sketch_decays):

@@ -44,8 +44,13 @@ class EdgeTable(nn.Module):
 
     @torch.no_grad()
     def quantized(self) -> dict[str, Tensor]:
-        scale = (self.weight.abs().amax((1, 2), keepdim=True).float() / 127).clamp(min=1e-12)
-        return {"weight": (self.weight / scale).round().to(torch.int8), "scale": scale}
+        """A few rows at a time, as the table of a converted model takes gigabytes."""
+        codes, scale = torch.empty_like(self.weight, dtype=torch.int8), torch.empty_like(self.scale, dtype=torch.float)
+        size = chunk_size(self.weight, self.weight.shape[1:].numel())
+        for rows, row_codes, row_scale in zip(*(part.split(size) for part in (self.weight, codes, scale)), strict=True):
+            row_scale.copy_(rows.abs().amax((1, 2), keepdim=True)).div_(127).clamp_(min=1e-12)
+            row_codes.copy_((rows / row_scale).round())
+        return {"weight": codes, "scale": scale}
 
     @torch.no_grad()
     def absorb_scale(self) -> None:

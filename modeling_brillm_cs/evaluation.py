@@ -1,20 +1,24 @@
 """Exact perplexity beside its controls, and the fitting of the heavy-hitter gates."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
-from .heavy_hitters import Counts, Evidence, Gates
+from .configuration_brillm_cs import BrillmCsConfig
+from .fitting import fit_reader, fit_table_gates
+from .graph import check_ids
+from .heavy_hitters import Evidence, Gates
 from .modeling_brillm_cs import TOKENS_PER_MIX, BrillmCsForCausalLM
 from .ngrams import KneserNey
+from .predictors import GraphPredictor, Predictor
+from .sketch_reader import Candidates, SketchEvidence, SketchReader
 
 DOCUMENTS_PER_BATCH = 16
-GATE_STEPS, GATE_BATCH = 1500, 1024
 
 GRAPH_AND_COUNTS = "BriLLM-CS"
 GRAPH_ALONE = "BriLLM-CS without heavy hitters"
@@ -22,26 +26,11 @@ BIGRAMS = "The bigrams of the model's prior"
 FIVE_GRAMS = "Kneser-Ney 5-grams"
 FIVE_GRAMS_AND_COUNTS = "Kneser-Ney 5-grams with the same heavy hitters"
 
-# Any language model: from (B, T) tokens, the probabilities after each, so many steps at a time: (B, steps, V).
-Predictor = Callable[[Tensor, int], Iterator[Tensor]]
+Mixer = Gates | SketchReader
 
 
 def perplexity(log_probabilities: Tensor) -> float:
     return float((-log_probabilities.cpu().double().mean()).exp())
-
-
-def graph_predictor(model: BrillmCsForCausalLM) -> Predictor:
-    """The graph network and its prior, without the heavy hitters."""
-
-    def predict(tokens: Tensor, steps: int) -> Iterator[Tensor]:
-        network, table = model.network, model.network.edges(model.dtype)
-        state = network.empty_state(len(tokens))
-        for part in tokens.to(model.device).split(steps, dim=1):
-            trace = network(table, part, None, state)
-            scores = network.scores(table, *(x.flatten(0, 1) for x in (trace.recent, trace.lengths, trace.signals)))
-            yield scores.softmax(-1).view(*part.shape, -1).cpu()
-
-    return predict
 
 
 def _batches(documents: Sequence[Tensor]) -> Iterator[list[int]]:
@@ -55,70 +44,95 @@ def _batches(documents: Sequence[Tensor]) -> Iterator[list[int]]:
     yield batch
 
 
+class Scored(NamedTuple):
+    """A few predicted tokens of a batch. All but `places` include the padding, which `is_text` leaves out."""
+
+    places: Tensor  # among the tokens of all documents
+    is_text: Tensor
+    targets: Tensor
+    probabilities: Tensor  # (N, V)
+    evidence: list[Evidence | SketchEvidence]  # for each mixer
+
+
 def _read(
-    model: BrillmCsForCausalLM, documents: Sequence[Tensor], predictor: Predictor, gates: Gates | None
-) -> Iterator[tuple[Tensor, Tensor, Evidence | None]]:
-    """A few predicted tokens at a time: their places among all, their probabilities, and the evidence for `gates`."""
+    model: BrillmCsForCausalLM, documents: Sequence[Tensor], predictor: Predictor, mixers: Sequence[Mixer]
+) -> Iterator[Scored]:
     frequencies = model.network.graph.tables()[1].totals.cpu()
     lengths = torch.tensor([len(document) - 1 for document in documents])
     firsts = lengths.cumsum(0) - lengths
     with tqdm(total=int(lengths.sum()), desc="Scoring", unit="tok", delay=2) as progress:
         for batch in _batches(documents):
             tokens = pad_sequence([documents[index] for index in batch], batch_first=True).long().cpu()
-            counts, steps = Counts.empty(model.config, len(batch), tokens.device), TOKENS_PER_MIX // len(batch)
-            for number, distributions in enumerate(predictor(tokens[:, :-1], steps)):
-                columns = number * steps + torch.arange(distributions.shape[1])
-                inputs, targets = tokens[:, columns], tokens[:, columns + 1].flatten()
-                is_text = columns < lengths[batch, None]
-                kept, distributions, evidence = is_text.flatten(), distributions.flatten(0, 1), None
-                if gates is not None:
+            check_ids(tokens, model.config.vocab_size)
+            all_counts = [mixer.empty_counts(len(batch), tokens.device) for mixer in mixers]
+            steps = TOKENS_PER_MIX // len(batch)
+            for number, prediction in enumerate(predictor(tokens[:, :-1], steps)):
+                columns = number * steps + torch.arange(prediction.probabilities.shape[1])
+                inputs, is_text = tokens[:, columns], columns < lengths[batch, None]
+                probabilities = prediction.probabilities.flatten(0, 1)
+                signals = None if prediction.signals is None else prediction.signals.flatten(0, 1)
+                evidence = []
+                for mixer, counts in zip(mixers, all_counts, strict=True):
                     seen = counts.advance(inputs, is_text, read=True).flatten(0, 1)
-                    evidence = gates.evidence(distributions, seen, frequencies[inputs.flatten()]).of(targets)
-                    evidence = Evidence(*(column[kept] for column in evidence))
+                    evidence.append(mixer.evidence(probabilities, seen, frequencies[inputs.flatten()], signals))
                 places = (firsts[batch, None] + columns)[is_text]
-                yield places, distributions.gather(1, targets[:, None])[kept, 0], evidence
+                yield Scored(places, is_text.flatten(), tokens[:, columns + 1].flatten(), probabilities, evidence)
                 progress.update(len(places))
 
 
 @torch.no_grad()
 def log_probabilities(
-    model: BrillmCsForCausalLM, documents: Sequence[Tensor], predictor: Predictor, gates: Gates | None = None
+    model: BrillmCsForCausalLM, documents: Sequence[Tensor], predictor: Predictor, mixers: Sequence[Mixer] = ()
 ) -> Tensor:
-    """Of every token after the first, document after document: a row alone, and with `gates` a row mixed."""
-    found = torch.empty(1 if gates is None else 2, sum(len(document) - 1 for document in documents))
-    gates = copy.deepcopy(gates).cpu() if gates else None
-    for places, probabilities, evidence in _read(model, documents, predictor, gates):
-        found[0, places] = probabilities.log()
-        if gates is not None:
-            found[1, places] = gates(evidence)[:, 0]
+    """Of every token after the first, document after document: a row for `predictor` alone, and one for each mixer."""
+    found = torch.empty(1 + len(mixers), sum(len(document) - 1 for document in documents))
+    mixers = [copy.deepcopy(mixer).cpu().float() for mixer in mixers]
+    for part in _read(model, documents, predictor, mixers):
+        targets = part.targets[:, None]
+        found[0, part.places] = part.probabilities.gather(1, targets)[part.is_text, 0].log()
+        for row, (mixer, evidence) in enumerate(zip(mixers, part.evidence, strict=True), 1):
+            found[row, part.places] = mixer(evidence).gather(1, targets)[part.is_text, 0]
     return found
 
 
+def _describe_tokens(model: BrillmCsForCausalLM, predictor: Predictor) -> Tensor:
+    """What a reader may know of each token: how common it is and, for the graph's own reader, its bias as a target."""
+    occurrences = model.network.graph.tables()[1].totals.cpu() + 1
+    commonness = (occurrences / occurrences.sum()).log()[:, None] / 2 + 4
+    if isinstance(predictor, GraphPredictor):
+        return torch.cat([commonness, predictor.network.targets().detach().float().cpu()], dim=1)
+    return commonness
+
+
 @torch.no_grad()
-def fitted_gates(model: BrillmCsForCausalLM, held_out: Sequence[Tensor], predictor: Predictor) -> Gates:
-    """Gates that give the model's heavy hitters to `predictor`, fitted on text that it was not trained on."""
-    gates = Gates(model.config)
-    if gates.topics:
-        gates.occurrences.copy_(model.gates.occurrences)
-    parts = [evidence for _, _, evidence in _read(model, held_out, predictor, gates) if evidence]
-    columns = [torch.cat(column) for column in zip(*parts, strict=True)]
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+def fitted_mixers(
+    model: BrillmCsForCausalLM, held_out: Sequence[Tensor], predictor: Predictor, configs: Sequence[BrillmCsConfig]
+) -> list[Mixer]:
+    """For the heavy hitters of each config, what mixes them into `predictor`, fitted on text that it has not seen."""
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        gates.reset_parameters()
-        optimizer = torch.optim.AdamW(gates.parameters(), lr=0.01, weight_decay=0.02, fused=True)
-        steps = min(GATE_STEPS, 50 + len(columns[0]) // 50)  # A small slice is soon learned by heart.
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-        for rows in torch.randint(len(columns[0]), (steps, GATE_BATCH)):
-            loss = -gates(Evidence(*(column.index_select(0, rows) for column in columns))).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-    return gates
+        mixers = [SketchReader(config) if config.count_sketch_bytes else Gates(config) for config in configs]
+        for mixer in mixers:
+            if isinstance(mixer, Gates) and mixer.topics:
+                mixer.occurrences.copy_(model.gates.occurrences)
+        samples = [
+            [[column[part.is_text] for column in evidence.of(part.targets)] for evidence in part.evidence]
+            for part in _read(model, held_out, predictor, mixers)
+        ]
+        for mixer, parts in zip(mixers, zip(*samples, strict=True), strict=True):
+            columns = [torch.cat(column) for column in zip(*parts, strict=True)]
+            torch.default_generator.manual_seed(0)
+            mixer.reset_parameters()
+            with torch.enable_grad():
+                if isinstance(mixer, Gates):
+                    fit_table_gates(mixer, Evidence(*columns))
+                else:
+                    fit_reader(mixer, Candidates(*columns), _describe_tokens(model, predictor))
+    return mixers
 
 
 def fit_gates(model: BrillmCsForCausalLM, held_out: Sequence[Tensor]) -> None:
-    """Fit the gates that mix the heavy hitters into the model's prediction.
+    """Fit what mixes the heavy hitters into the prediction: the table's gates, or the Count-Sketch's reader.
 
     Args:
         model: A trained model, which is changed in place.
@@ -127,8 +141,8 @@ def fit_gates(model: BrillmCsForCausalLM, held_out: Sequence[Tensor]) -> None:
     Example:
         >>> fit_gates(model, encode(tokenizer, unseen_texts))
     """
-    gates = fitted_gates(model, within_limit(model, held_out), graph_predictor(model))
-    model.gates.load_state_dict(gates.state_dict())
+    (mixer,) = fitted_mixers(model, within_limit(model, held_out), GraphPredictor(model.network), [model.config])
+    model.mixer.load_state_dict(mixer.state_dict())
 
 
 def within_limit(model: BrillmCsForCausalLM, documents: Sequence[Tensor]) -> list[Tensor]:
@@ -163,14 +177,14 @@ def evaluate(
     if not documents:
         raise ValueError("There is no text to evaluate on.")
     pieces, has_counts = within_limit(model, documents), model.config.heavy_hitters
-    rows = log_probabilities(model, pieces, graph_predictor(model), model.gates if has_counts else None)
+    rows = log_probabilities(model, pieces, GraphPredictor(model.network), [model.mixer] if has_counts else [])
     results = dict(zip((GRAPH_ALONE, GRAPH_AND_COUNTS), rows, strict=False))
     prior = model.network.graph.tables()[1]
     pairs = torch.cat([text.unfold(0, 2, 1) for text in pieces if len(text) > 1]).split(2**20)
     results[BIGRAMS] = torch.cat([prior.of(*part.long().to(model.device).T).log() for part in pairs])
     if ngrams:
-        gates = fitted_gates(model, gate_documents, ngrams) if has_counts and gate_documents else None
-        controls = log_probabilities(model, documents, ngrams, gates)
+        mixers = fitted_mixers(model, gate_documents, ngrams, [model.config]) if has_counts and gate_documents else []
+        controls = log_probabilities(model, documents, ngrams, mixers)
         results |= zip((FIVE_GRAMS, FIVE_GRAMS_AND_COUNTS), controls, strict=False)
     perplexities = sorted((perplexity(values), name) for name, values in results.items())
     return {

@@ -49,6 +49,21 @@ class Counts(NamedTuple):
             full(EMPTY, *tail), full(0, *tail), full(0, *tail),
         )  # fmt: skip
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self)
+
+    def select(self, documents: Tensor) -> "Counts":
+        return Counts(*(tensor[documents] for tensor in self))
+
+    def followers(self, sources: Tensor) -> Tensor:
+        """The counts that it holds of what followed each of `sources`, in a batch of one: (N,) -> (N, V)."""
+        size, tokens = self.unigrams.shape[1], self.tokens[0]
+        keys = torch.cat([tokens[1:-1] * size + tokens[2:], self.keys[0, 0].flatten()])
+        hits = torch.cat([torch.ones_like(tokens[2:]), self.hits[0, 0].flatten()])
+        votes = (hits * (keys // size == sources[:, None])).float()
+        return votes.new_zeros(len(sources), size).index_add_(1, keys % size, votes)
+
     def advance(self, tokens: Tensor, mask: Tensor, read: bool) -> Tensor:
         """Take in (B, T) tokens, skipping masked ones. With `read`, give the counts after each: (B, T, experts, V)."""
         if kernels := kernels_for(self.tokens):
@@ -126,7 +141,7 @@ class Gates(nn.Module):
 
     def __init__(self, config: BrillmCsConfig, width: int = 48) -> None:
         super().__init__()
-        self.topics = config.topics
+        self.config, self.topics = config, config.topics
         self.gate_in = nn.Linear(NUM_FEATURES + self.topics * NUM_TOPIC_FEATURES, width)
         self.gate_out = nn.Linear(width, 1 + NUM_EXPERTS + self.topics * len(TOPIC_PARTS))
         if self.topics:
@@ -138,13 +153,18 @@ class Gates(nn.Module):
         init.zeros_(self.gate_out.weight)
         init.copy_(self.gate_out.bias, torch.tensor([4.0] + [0.0] * (self.gate_out.out_features - 1)))
 
+    def empty_counts(self, batch: int, device: torch.device) -> Counts:
+        return Counts.empty(self.config, batch, device)
+
     def rarity(self) -> Tensor:
         if not self.topics:
             return torch.ones(1, device=self.gate_in.weight.device)
         return (self.occurrences + 1).sum() / (self.occurrences + 1).float()
 
-    def evidence(self, probabilities: Tensor, counts: Tensor, source_frequency: Tensor) -> Evidence:
-        """The gates see how much each expert has counted and how decided it is.
+    def evidence(
+        self, probabilities: Tensor, counts: Tensor, source_frequency: Tensor, signals: Tensor | None
+    ) -> Evidence:
+        """The gates see how much each expert has counted and how decided it is, and not the `signals`.
 
         With topics, they also see how far each expert agrees with the model, and how decided the model is.
         """

@@ -1,6 +1,7 @@
 """A text's path through the graph: the energy of each step, and of the steps that it could have taken."""
 
 import io
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from transformers import PreTrainedTokenizerBase
 
+from .holdings import token_name
 from .modeling_brillm_cs import BrillmCsForCausalLM
 from .ownership import refuse_to_replace
 
@@ -48,8 +50,7 @@ def trace_path(
     energies = network.strengths(network.edges(model.dtype), tokens, lengths, output.last_hidden_state[0])
     probabilities = output.logits[0].softmax(-1)
 
-    def name(token: int) -> str:
-        return repr(tokenizer.convert_ids_to_tokens(token))[1:-1].replace(" ", "␣")
+    name = partial(token_name, tokenizer)
 
     def edge(step: int, target: int) -> Edge:
         owned = network.graph.tables()[0].find(tokens[step], tokens.new_tensor(target)) >= 0

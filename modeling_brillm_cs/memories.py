@@ -50,9 +50,13 @@ class MeanMemory(Memory):
         positions, means = self.position_weights.shape
         init.copy_(self.position_weights, 1 + torch.outer(torch.arange(positions), 0.25 * torch.arange(means) ** 2))
 
+    def shares(self, length: int) -> Tensor:
+        """The share of each mean that the energy at each position takes when it enters: (length, means)."""
+        weights = self.position_weights[:length].float()
+        return (weights - weights.logcumsumexp(0)).exp()
+
     def forward(self, state: Tensor, energy: Tensor, position: Tensor) -> Tensor:
-        weights = self.position_weights[: int(position.max()) + 1].float()
-        share = (weights - weights.logcumsumexp(0)).exp()[position].to(state.dtype)  # (B, means)
+        share = self.shares(int(position.max()) + 1)[position].to(state.dtype)  # (B, means)
         return torch.lerp(state.unflatten(1, (share.shape[1], -1)), energy[:, None], share[..., None]).flatten(1)
 
 

@@ -1,24 +1,28 @@
 """BriLLM-CS as a transformers model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList
 from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
 from .backend import kernels_for
+from .brillm_format import BrillmFiles, File
 from .configuration_brillm_cs import BrillmCsConfig
+from .count_sketch import CountSketch
 from .edges import EdgeTable
 from .graph import check_ids, count_graph
 from .heavy_hitters import Counts, Gates
-from .memories import DecayingMemory, Memory
+from .memories import DecayingMemory, MeanMemory, Memory
 from .network import GraphNetwork, Trace
 from .phrases import PhraseGate
 from .pretrained import BrillmCsPreTrainedModel
+from .sketch_reader import SketchReader
 from .state import BrillmCsState
 
 TOKENS_PER_MIX = 128  # The experts' counts take 144 kB a token, so they are made and mixed a few tokens at a time.
@@ -36,10 +40,20 @@ def _decode_with_kernels(
     streamer: BaseStreamer | None, model: "BrillmCsForCausalLM", input_ids: Tensor, logits_processor: list,
     stopping_criteria: list, generation_config: GenerationConfig, **model_kwargs: Any,
 ) -> Tensor:  # fmt: skip
-    first = model(input_ids, model_kwargs.get("attention_mask"), logits_to_keep=1)
+    tokens, mask = model._checked(input_ids, model_kwargs.get("attention_mask"), None)
     kernels = kernels_for(model.network.shared_bias)
     assert kernels is not None
-    return kernels.decode(model, input_ids, first, logits_processor, stopping_criteria, generation_config, streamer)
+    stepper = kernels.Stepper(model, model.empty_state(len(tokens)))
+    mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
+    return kernels.decode(stepper, input_ids, mask, logits_processor, stopping_criteria, generation_config, streamer)
+
+
+class NoSelfEdges(LogitsProcessor):
+    """A token may not follow itself, as in the decoding of BriLLM's own code."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        nodes = torch.arange(scores.shape[1], device=scores.device)
+        return scores.masked_fill(input_ids[:, -1:] == nodes, -torch.inf)
 
 
 @dataclass
@@ -59,13 +73,21 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
 
     # Assisted decoding is absent: it would have to roll the state back.
     _supported_generation_modes = ["greedy_search", "sample", "beam_search", "beam_sample"]
+    _keys_to_ignore_on_load_unexpected = [r"^reader\."]  # when count_sketch_bytes=0 chooses the table
 
     def __init__(self, config: BrillmCsConfig) -> None:
         config.check()  # `from_pretrained` overrides settings after the config has checked itself.
         super().__init__(config)
         self.network = GraphNetwork(config)
         self.gates = Gates(config)
+        if config.count_sketch_bytes:
+            self.reader = SketchReader(config)
         self.post_init()
+
+    @property
+    def mixer(self) -> Gates | SketchReader:
+        """What mixes the document's counts into the prediction: the table's gates, or the Count-Sketch's reader."""
+        return self.reader if self.config.count_sketch_bytes else self.gates
 
     @classmethod
     def from_corpus(cls, config: BrillmCsConfig, tokens: Tensor) -> "BrillmCsForCausalLM":
@@ -86,8 +108,34 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         model.generation_config.update(**AGAINST_LOOPS)
         return model
 
+    @classmethod
+    def from_brillm(
+        cls, weights: File, vocabulary: File, edges: File | None = None, **settings: Any
+    ) -> "BrillmCsForCausalLM":
+        """A model of BriLLM 0.5, from the files that its authors publish. Its greedy text is that of their `decode`.
+
+        Args:
+            weights: The state dict, such as `model_zh.bin`, or a checkpoint of their training.
+            vocabulary: The JSON file of tokens and their numbers.
+            edges: The JSON file of word frequencies, which says what edges own a matrix. Without it, all do.
+            settings: Another `memory` and its sizes, `heavy_hitters` and theirs, or `position_scheme`.
+
+        Example:
+            >>> model = BrillmCsForCausalLM.from_brillm("model_zh.bin", "vocab_wiki_4k.json", "word_frequency.json")
+        """
+        files = BrillmFiles(weights, vocabulary, edges)
+        model = cls(files.config(**settings))
+        files.load_into(model.network)
+        if model.config.topics:
+            model.gates.occurrences.copy_(files.frequencies.clamp(min=0).sum(0))
+        model.config.run = {"converted": True}
+        model.generation_config.no_self_edges = True
+        if model.config.heavy_hitters:
+            model.generation_config.update(**AGAINST_LOOPS)
+        return model.eval()
+
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, GraphNetwork | EdgeTable | Memory | PhraseGate | Gates):
+        if isinstance(module, GraphNetwork | EdgeTable | Memory | PhraseGate | Gates | SketchReader):
             module.reset_parameters()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -100,7 +148,7 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
     def empty_state(self, rows: int) -> BrillmCsState:
         state = self.network.empty_state(rows)
         if self.config.heavy_hitters:
-            state.counts = Counts.empty(self.config, rows, state.length.device)
+            state.counts = self.mixer.empty_counts(rows, state.length.device)
         return state
 
     def forward(
@@ -172,8 +220,9 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         return tokens.long(), mask
 
     def _logits(
-        self, table: Tensor, trace: Trace, tokens: Tensor, mask: Tensor, counts: Counts | None, skipped: int
-    ) -> Tensor:
+        self, table: Tensor, trace: Trace, tokens: Tensor, mask: Tensor, counts: Counts | CountSketch | None,
+        skipped: int,
+    ) -> Tensor:  # fmt: skip
         recent, lengths, signals = trace.recent, trace.lengths, trace.signals
         if skipped:
             if counts is not None:
@@ -183,7 +232,7 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         scores = scores.view(*tokens.shape, -1)
         if counts is None:
             return scores
-        columns = scores.softmax(-1), self.network.graph.tables()[1].totals[recent[..., -1]], tokens, mask
+        columns = scores.softmax(-1), self.network.graph.tables()[1].totals[recent[..., -1]], signals, tokens, mask
         steps = max(1, TOKENS_PER_MIX // tokens.shape[0])
         if tokens.shape[1] <= steps:
             return self._mixed(counts, *columns)
@@ -191,15 +240,17 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         return torch.cat([self._mixed(counts, *part) for part in parts], dim=1)
 
     def _mixed(
-        self, counts: Counts, probabilities: Tensor, frequencies: Tensor, tokens: Tensor, mask: Tensor
-    ) -> Tensor:
-        seen = counts.advance(tokens, mask, read=True).flatten(0, 1)
-        evidence = self.gates.evidence(probabilities.flatten(0, 1), seen, frequencies.flatten())
-        return self.gates(evidence).view_as(probabilities)
+        self, counts: Counts | CountSketch, probabilities: Tensor, frequencies: Tensor, signals: Tensor,
+        tokens: Tensor, mask: Tensor,
+    ) -> Tensor:  # fmt: skip
+        columns = probabilities, counts.advance(tokens, mask, read=True), frequencies, signals
+        evidence = self.mixer.evidence(*(column.flatten(0, 1) for column in columns))
+        return self.mixer(evidence).view_as(probabilities)
 
     def generate(
-        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None,
+        logits_processor: LogitsProcessorList | None = None, *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
         """Continue prompts, with the arguments of any transformers model.
 
         Greedy decoding and sampling run in the kernels' own loop, which has the stock loop's scores.
@@ -207,26 +258,30 @@ class BrillmCsForCausalLM(BrillmCsPreTrainedModel, GenerationMixin):
         Args:
             inputs: The prompts' ids, padded on the left.
             generation_config: By default the checkpoint's, which penalises repeats. Keywords override it.
+                With `no_self_edges`, which a converted BriLLM sets, no token follows itself.
 
         Example:
             >>> model.generate(**tokenizer("The river", return_tensors="pt"), max_new_tokens=40, do_sample=True)
         """
-        if not args and self._suits_kernels(generation_config, kwargs):
-            kwargs["custom_generate"] = partial(_decode_with_kernels, kwargs.get("streamer"))
-        return super().generate(inputs, generation_config, *args, **kwargs)
-
-    def _suits_kernels(self, generation_config: GenerationConfig | None, kwargs: dict[str, Any]) -> bool:
-        """Not if the call wants more than ids, or if the model's steps depend on their position."""
         configs = [config for config in (generation_config, self.generation_config) if config is not None]
 
         def setting(name: str) -> Any:
             values = kwargs.get(name), *(getattr(config, name, None) for config in configs)
             return next((value for value in values if value is not None), None)
 
-        is_steady = isinstance(self.network.memory, DecayingMemory) and not self.config.position_encoding
+        if setting("no_self_edges"):
+            logits_processor = LogitsProcessorList([NoSelfEdges(), *(logits_processor or ())])
+        kwargs.pop("no_self_edges", None)
+        if not args and self._suits_kernels(setting):
+            kwargs["custom_generate"] = partial(_decode_with_kernels, kwargs.get("streamer"))
+        return super().generate(inputs, generation_config, logits_processor, *args, **kwargs)
+
+    def _suits_kernels(self, setting: Callable[[str], Any]) -> bool:
+        """Not if the call wants more than ids, or if the memory is one that the kernels do not know."""
+        is_known = isinstance(self.network.memory, DecayingMemory) or type(self.network.memory) is MeanMemory
         is_plain = not (self.training or torch.is_autocast_enabled("cpu") or setting("use_cache") is False)
         wants_more = (setting("num_beams") or 1) > 1 or any(setting(name) not in (None, False) for name in STOCK_ONLY)
-        return bool(kernels_for(self.network.shared_bias)) and is_steady and is_plain and not wants_more
+        return bool(kernels_for(self.network.shared_bias)) and is_known and is_plain and not wants_more
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, next_sequence_length: int | None = None, **kwargs: Any

@@ -37,10 +37,24 @@ class Trace(NamedTuple):
         return self.recent[..., -1]
 
 
-def position_encoding(positions: Tensor, width: int) -> Tensor:
-    index = torch.arange(width, device=positions.device)
-    angles = positions[..., None] * 10_000 ** (-(index - index % 2) / width)
-    return torch.where(index % 2 == 0, angles.sin(), angles.cos())
+class Sinusoids(NamedTuple):
+    """A position encoding: sines at even places and cosines at odd ones, of (position - lag) · frequency."""
+
+    frequencies: Tensor
+    lag: int
+
+    @classmethod
+    def of(cls, config: BrillmCsConfig) -> "Sinusoids":
+        """BriLLM's code multiplies by 10000^(i/d), where the usual encoding divides, and it decodes a position late."""
+        width, scheme = config.hidden_size, config.position_scheme
+        exponents = torch.arange(0, width, 2, device="cpu") / width
+        frequencies = 10_000.0 ** (-exponents if scheme == "standard" else exponents)
+        return cls(frequencies.repeat_interleave(2)[:width], lag=int(scheme == "brillm_decoding"))
+
+    def at(self, positions: Tensor) -> Tensor:
+        angles = (positions[..., None] - self.lag).clamp(min=0) * self.frequencies.to(positions.device)
+        is_even = torch.arange(len(self.frequencies), device=positions.device) % 2 == 0
+        return torch.where(is_even, angles.sin(), angles.cos())
 
 
 def recent_tokens(before: Tensor, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -59,7 +73,9 @@ class GraphNetwork(nn.Module):
         self.config = config
         size, width = config.vocab_size, config.hidden_size
         signal = config.signal_size or width
-        self.layout = size, width, signal, config.memory, config.memory_size, config.prior_order
+        self.layout: tuple = size, width, signal, config.memory, config.memory_size, config.prior_order
+        self.layout += (config.count_sketch_bytes,)
+        self.sinusoids = Sinusoids.of(config) if config.position_encoding else None
         self.graph = Graph(config)
         self.edges = EdgeTable(config.num_edges + size * config.node_terms, config.edge_rank or signal, width)
         self.narrow = nn.Linear(signal, config.edge_rank, bias=False) if config.edge_rank else nn.Identity()
@@ -73,6 +89,7 @@ class GraphNetwork(nn.Module):
             self.node_vectors = nn.Embedding(size, width)
         if config.readout:
             self.readout = nn.Linear(config.memory_size, 2 * config.signal_size or width)
+        if config.readout and not config.signal_limit:
             self.norm = nn.LayerNorm(signal)
         if config.prior_order > 2:
             self.phrase_gate = PhraseGate(config.prior_order - 2, signal)
@@ -89,6 +106,7 @@ class GraphNetwork(nn.Module):
         if self.config.readout:
             init.normal_(self.readout.weight, std=self.config.memory_size**-0.5)
             init.zeros_(self.readout.bias)
+        if self.config.readout and not self.config.signal_limit:
             init.ones_(self.norm.weight)
             init.zeros_(self.norm.bias)
 
@@ -107,7 +125,8 @@ class GraphNetwork(nn.Module):
         if self.config.signal_size:
             gate, value = signal.chunk(2, dim=-1)
             signal = nn.functional.silu(gate) * value
-        return self.norm(signal).to(memory.dtype)
+        limit = self.config.signal_limit
+        return (signal.clamp(-limit, limit) if limit else self.norm(signal)).to(memory.dtype)
 
     def targets(self) -> Tensor:
         """t_v for every node."""
@@ -118,16 +137,19 @@ class GraphNetwork(nn.Module):
     def node_rows(self, nodes: Tensor) -> Tensor:
         return nodes + self.config.num_edges if self.config.node_terms else torch.full_like(nodes, NO_ROW)
 
+    def check_length(self, length: int) -> None:
+        if self.memory.max_length and length > self.memory.max_length:
+            raise ValueError(
+                f"The text has reached {length:,} tokens, and the {self.config.memory} memory reads at most "
+                f"{self.memory.max_length:,} (max_positions). The sketch, learned and hybrid memories have no limit."
+            )
+
     def forward(self, table: Tensor, tokens: Tensor, mask: Tensor | None, state: BrillmCsState) -> Trace:
         """Let the energy flow along `tokens`, from `state`, which is advanced. This is the only recurrence."""
         config = self.config
         recent, taken = recent_tokens(state.recent, tokens, mask)
         lengths = state.length[:, None] + taken
-        if self.memory.max_length and (longest := int(lengths.max())) > self.memory.max_length:
-            raise ValueError(
-                f"The text has reached {longest:,} tokens, and the {config.memory} memory reads at most "
-                f"{self.memory.max_length:,} (max_positions). The sketch, learned and hybrid memories have no limit."
-            )
+        self.check_length(int(lengths.max()))
 
         sources, positions = recent[:, :-1, -1], (lengths - 1).clamp(min=0)
         rows = torch.stack([self.graph.tables()[0].find(sources, tokens), self.node_rows(sources)], dim=-1)
@@ -136,8 +158,8 @@ class GraphNetwork(nn.Module):
             first = (sources < 0)[..., None]  # z is still zero there, so only the offset drives the energy
             rows = rows.masked_fill(first, NO_ROW)
             offsets = torch.where(first, 1 / config.hidden_size + self.start_bias(tokens), offsets)
-        if config.position_encoding:
-            offsets = offsets + position_encoding(positions, config.hidden_size).to(offsets.dtype)
+        if self.sinusoids:
+            offsets = offsets + self.sinusoids.at(positions).to(offsets.dtype)
         vectors = self.node_vectors(tokens) if config.node_terms else torch.zeros_like(offsets)
 
         memory, signal, history = state.memory, state.signal, []
@@ -162,8 +184,8 @@ class GraphNetwork(nn.Module):
     def common_drive(self, table: Tensor, nodes: Tensor, lengths: Tensor, signals: Tensor, narrow: Tensor) -> Tensor:
         """The part of drive(u, v) that does not depend on v: (N,), (N,), z and y -> (N, d)."""
         drive = self.shared(signals) + self.shared_bias + product(table, self.node_rows(nodes)[:, None], narrow)
-        if self.config.position_encoding:
-            drive = drive + position_encoding(lengths, self.config.hidden_size).to(drive.dtype)
+        if self.sinusoids:
+            drive = drive + self.sinusoids.at(lengths).to(drive.dtype)
         return drive
 
     def strengths(self, table: Tensor, nodes: Tensor, lengths: Tensor, signals: Tensor) -> Tensor:

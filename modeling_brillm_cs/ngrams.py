@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .graph import kneser_ney_discounts
 from .links import spread
+from .predictors import Prediction
 
 
 class Level(NamedTuple):
@@ -59,7 +60,7 @@ class KneserNey:
             contexts.append(torch.where(level.keys[index] == wanted, index, -1))
         return contexts
 
-    def __call__(self, tokens: Tensor, steps: int) -> Iterator[Tensor]:
+    def __call__(self, tokens: Tensor, steps: int) -> Iterator[Prediction]:
         """A `Predictor`."""
         unigrams = torch.full((self.size,), float(self.levels[0].backoff[0]) / self.size)
         unigrams[self.levels[0].keys] += self.levels[0].mass
@@ -73,4 +74,4 @@ class KneserNey:
                 places = level.keys.index_select(0, entries) + ((torch.arange(len(left)) - context) * self.size)[rows]
                 result.view(-1).index_add_(0, places, level.mass.index_select(0, entries) * left.index_select(0, rows))
                 left = left * torch.where(context >= 0, level.backoff[context], 1)
-            yield result.addr_(left, unigrams).view(len(tokens), -1, self.size)
+            yield Prediction(result.addr_(left, unigrams).view(len(tokens), -1, self.size))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from .count_sketch import CountSketch
 from .heavy_hitters import Counts
 
 
@@ -15,7 +16,7 @@ class BrillmCsState:
     signal: Tensor  # (B, signal): z, as last read from the memory
     recent: Tensor  # (B, prior_order - 1): the last tokens, oldest first, or -1
     length: Tensor  # (B,): tokens read, without padding
-    counts: Counts | None
+    counts: Counts | CountSketch | None
     layout: tuple  # the settings of the model that made it
     columns: int = 0  # tokens read, with padding
 
@@ -24,9 +25,8 @@ class BrillmCsState:
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            tensor.nbytes for tensor in (self.memory, self.signal, self.recent, self.length, *(self.counts or ()))
-        )
+        parts = self.memory, self.signal, self.recent, self.length, self.counts
+        return sum(part.nbytes for part in parts if part is not None)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.columns
@@ -37,4 +37,4 @@ class BrillmCsState:
         self.memory, self.signal = self.memory[rows], self.signal[rows]
         self.recent, self.length = self.recent[rows], self.length[rows]
         if self.counts is not None:
-            self.counts = Counts(*(tensor[rows] for tensor in self.counts))
+            self.counts = self.counts.select(rows)

@@ -14,6 +14,7 @@ max_edges: 8000
 signal_dropout: 0.08
 edge_weight_decay: 1.0
 quantize: true
+count_sketch_bytes: 1600000
 data_name: English Wikipedia articles, written by its contributors
 data_license: CC BY-SA 3.0
 model_license: cc-by-sa-3.0

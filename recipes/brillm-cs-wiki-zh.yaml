@@ -16,6 +16,7 @@ max_phrases: 7000000
 signal_dropout: 0.2
 edge_weight_decay: 1.0
 quantize: true
+count_sketch_bytes: 1600000
 data_name: Chinese Wikipedia articles, written by its contributors and converted to Simplified script
 data_license: CC BY-SA 4.0
 model_license: cc-by-sa-4.0

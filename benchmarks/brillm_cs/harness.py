@@ -1,26 +1,25 @@
-"""What the benchmarks share: the corpus as the shipped recipe cuts it, a quiet trainer, and the results files."""
+"""What the benchmarks share: the corpus as the shipped recipe cuts it, the results files, and the figures' style."""
 
+import hashlib
 import json
 import platform
-import tempfile
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from matplotlib.axes import Axes
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PrinterCallback
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from modeling_brillm_cs import BrillmCsConfig, BrillmCsForCausalLM
-from modeling_brillm_cs.configuration_brillm_cs import Architecture
+from modeling_brillm_cs import ENGLISH_CHECKPOINT
 from modeling_brillm_cs.ownership import refuse_to_replace
 from modeling_brillm_cs.sources import read_documents
-from modeling_brillm_cs.training.corpus import Windows, encode, hold_out
-from modeling_brillm_cs.training.trainer import RECIPE_FIELDS, BrillmCsTrainer, BrillmCsTrainingArguments
+from modeling_brillm_cs.training.corpus import encode, hold_out
 from modeling_brillm_cs.training.workflow import Job
 
 DOCS = Path(__file__).parents[2] / "docs"
-LENGTH = Job.sequence_length
+SHIPPED = Path(ENGLISH_CHECKPOINT).parent
+COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#000000", "#999999"
 
 
 class Corpus(NamedTuple):
@@ -38,28 +37,25 @@ class Corpus(NamedTuple):
         return encode(self.tokenizer, read_documents(source, split="validation"))
 
 
-def train_quietly(model: BrillmCsForCausalLM, stream: Tensor, length: int = LENGTH, **settings: Any) -> BrillmCsTrainer:
-    with tempfile.TemporaryDirectory() as folder:
-        args = BrillmCsTrainingArguments(folder, save_strategy="no", disable_tqdm=True, use_cpu=True, **settings)
-        trainer = BrillmCsTrainer(model, args, train_dataset=Windows(stream, length))
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-    return trainer
+def digest(folder: str | Path) -> str:
+    return hashlib.sha256(Path(folder, "model.safetensors").read_bytes()).hexdigest()[:16]
 
 
-def settings_of(checkpoint: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The architecture and the training arguments that made a checkpoint."""
-    config = BrillmCsConfig.from_pretrained(checkpoint)
-    architecture = {field.name: getattr(config, field.name) for field in fields(Architecture)}
-    arguments = {name: value for name, value in (config.run or {})["recipe"].items() if name in RECIPE_FIELDS}
-    return {**architecture, "eos_token_id": config.eos_token_id}, arguments
+def is_current(results: dict[str, Any]) -> bool:
+    """Whether the shipped checkpoints still have the weights that `results` measured."""
+    return all(digest(SHIPPED / name) == then for name, then in results["checkpoints"].items())
 
 
 def results_file(name: str) -> Path:
     return DOCS / "results" / f"brillm-cs-{name}.json"
 
 
-def save_results(file: Path, results: dict[str, Any]) -> None:
+def recorded(name: str) -> dict[str, Any]:
+    return json.loads(results_file(name).read_bytes()) if results_file(name).exists() else {}
+
+
+def save_results(file: Path, results: dict[str, Any], *checkpoints: str) -> None:
+    """With the machine, and a digest of the weights in each of the folders that were measured."""
     if file.exists() and b'"machine": {' not in file.read_bytes():
         refuse_to_replace([file])
     machine = {
@@ -67,4 +63,13 @@ def save_results(file: Path, results: dict[str, Any]) -> None:
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
-    file.write_text(json.dumps({**results, "machine": machine}, indent=1) + "\n")
+    digests = {Path(folder).name: digest(folder) for folder in checkpoints}
+    file.write_text(json.dumps({**results, "checkpoints": digests, "machine": machine}, indent=1) + "\n")
+    print(f"Wrote {file}", flush=True)
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+    axes.minorticks_off()
+    axes.legend(frameon=False, fontsize=9)

@@ -1,158 +1,90 @@
-"""Training against the straightforward way, and the cost of a long text. `python -m benchmarks` calls `generation`.
-
-Times are process CPU time on one thread, so other work on the machine does not count.
-"""
+"""Sampling beside the decoding of BriLLM's authors, and beside distilgpt2, in CPU time on one thread."""
 
 import argparse
-import copy
 import os
+import random
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from modeling_brillm_cs import ENGLISH_CHECKPOINT, BrillmCsConfig, BrillmCsForCausalLM, BrillmCsState
-from modeling_brillm_cs.configuration_brillm_cs import VERSION_1
-from modeling_brillm_cs.edges import strength
+from modeling_brillm_cs import ENGLISH_CHECKPOINT, BrillmCsForCausalLM
+from modeling_brillm_cs.brillm_format import BrillmFiles
 
-from .harness import LENGTH, Corpus, results_file, save_results, settings_of, train_quietly
+from ..pic.pages import table
+from .bits_per_byte import PEER
+from .brillm_reference import ReferenceBrillm, write_random_brillm
+from .harness import recorded, results_file, save_results
 
-NEGATIVES = 400
-PROMPTS = {
-    "zh": "长江是中国最长的河流，它发源于青",
-    "en": "The Yangtze is the longest river in China, and it rises in the",
-}
-PATHS = ("kernels", "plain")
+PROMPT = "The Yangtze is the longest river in China, and it rises in the"
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 64, 5
+AUTHORS_WIDTH, PUBLISHED_EDGES = 32, 1_000_000
+AUTHORS = "The authors' decoding"
 
-
-@contextmanager
-def using(path: str) -> Iterator[None]:
-    with patch.dict(os.environ, BRILLM_CS_KERNELS=str(int(path == "kernels"))):
-        yield
+Sampler = Callable[[list[int]], object]
 
 
-def seconds(work: Callable[..., object], *args: Any, **kwargs: Any) -> float:
-    started = time.process_time()
-    work(*args, **kwargs)
-    return time.process_time() - started
+def sample(model: PreTrainedModel, prompt: list[int], kernels: bool = True, **settings: int) -> None:
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    with patch.dict(os.environ, BRILLM_CS_KERNELS=str(int(kernels))):
+        model.generate(torch.tensor([prompt]), do_sample=True, pad_token_id=0, **lengths, **settings)
 
 
-def straightforward_rate(model: BrillmCsForCausalLM, stream: Tensor, rows: int, steps: int = 2) -> float:
-    """Tokens a second when each of 400 negatives gathers its matrix, and Adam updates the whole table."""
-    network, config = model.network, model.config
-    optimizer, (edges, prior) = torch.optim.Adam(network.parameters(), fused=True), network.graph.tables()
-
-    def step() -> None:
-        starts = torch.randint(len(stream) - LENGTH, (rows, 1))
-        tokens, table = stream[starts + torch.arange(LENGTH + 1)].long(), network.edges.weight
-        trace = network(table, tokens[:, :-1], None, network.empty_state(rows))
-        sources, signals = trace.nodes.flatten(), trace.signals.flatten(0, 1)
-        negatives = torch.randint(config.vocab_size, (len(sources), NEGATIVES))
-        targets = torch.cat([tokens[:, 1:].reshape(-1, 1), negatives], dim=1)
-        found = edges.find(sources[:, None], targets)
-        matrices = table.index_select(0, found.clamp(min=0).flatten()).unflatten(0, found.shape)
-        own = (torch.nn.functional.pad(signals, (0, 1), value=1.0)[:, None, None] @ matrices)[:, :, 0]
-        common = network.common_drive(table, sources, trace.lengths.flatten(), signals, signals)
-        drives = own * (found >= 0)[..., None] + common[:, None] + network.targets()[targets]
-        scores = config.energy_scale * strength(drives) + prior.of(sources[:, None], targets).log()
-        optimizer.zero_grad()
-        (-scores.log_softmax(1)[:, 0].mean()).backward()
-        optimizer.step()
-
-    step()
-    return rows * LENGTH / statistics.median(seconds(step) for _ in range(steps))
-
-
-def trainer_rate(model: BrillmCsForCausalLM, stream: Tensor, steps: int, **arguments: Any) -> float:
-    """Tokens a second through the whole `Trainer.train` call."""
-    train_quietly(model, stream, **{**arguments, "max_steps": 1})
-    started = time.process_time()
-    trainer = train_quietly(model, stream, **{**arguments, "max_steps": steps})
-    return steps * trainer.args.train_batch_size * LENGTH / (time.process_time() - started)
-
-
-def training(stream: Tensor, checkpoint: str) -> dict[str, Any]:
-    """The checkpoint's recipe and the defaults, beside a model without phrases, trained our way and the plain way."""
-
-    def fresh(**settings: Any) -> BrillmCsForCausalLM:
-        return BrillmCsForCausalLM.from_corpus(BrillmCsConfig(**settings), stream)
-
-    architecture, arguments = settings_of(checkpoint)
-    rates = {
-        "straightforward, without phrases": straightforward_rate(fresh(**VERSION_1), stream, rows=8),
-        "without phrases": trainer_rate(fresh(**VERSION_1), stream, 120),
-        "defaults": trainer_rate(fresh(), stream, 120),
-        "shipped recipe": trainer_rate(fresh(**architecture), stream, 120, **arguments),
-    }
-    return {"tokens_per_second": {name: round(rate) for name, rate in rates.items()}}
-
-
-def generation(model: BrillmCsForCausalLM, tokens: int = 64, repeats: int = 3) -> dict[str, Any]:
-    text = PROMPTS[model.config.run["data"]["language"]]
-    prompt = torch.tensor([AutoTokenizer.from_pretrained(model.name_or_path).encode(text)[:16]])
-    peer = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
-
-    def rate(generator: PreTrainedModel, sample: bool) -> float:
-        settings = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": sample, "pad_token_id": 0}
-        generator.generate(prompt, max_new_tokens=2, pad_token_id=0)
-        return tokens / statistics.median(seconds(generator.generate, prompt, **settings) for _ in range(repeats))
-
-    results = {}
-    for mode, sample in (("greedy", False), ("sampling", True)):
-        rates = {"distilgpt2": rate(peer, sample)}
-        for path in PATHS:
-            with using(path):
-                rates[path] = rate(model, sample)
-        results[mode] = {
-            "tokens_per_second": {name: round(value, 1) for name, value in rates.items()},
-            "ratio": {path: round(rates[path] / rates["distilgpt2"], 1) for path in PATHS},
-        }
-    return results
-
-
-@torch.no_grad()
-def long_text(model: BrillmCsForCausalLM, text: Tensor, marks: tuple[int, int] = (2000, 100_000)) -> dict[str, Any]:
-    """Both states go on to read the same 300 tokens, one at a time, in alternating rounds."""
-    states = [model(text[None, :mark], logits_to_keep=1).cache for mark in marks]
-    following = text[None, marks[1] : marks[1] + 300].split(1, dim=1)
-
-    def decode(state: BrillmCsState) -> None:
-        for token in following:
-            model(token, cache=state)
-
-    rounds = [[seconds(decode, copy.deepcopy(state)) for state in states] for _ in range(7)]
-    times = [statistics.median(column) / len(following) for column in zip(*rounds, strict=True)]
+def brillm_samplers(folder: Path, nodes: int, edges: int) -> dict[str, Sampler]:
+    """The same random weights in their decoding and converted. Both sample from the whole vocabulary."""
+    tokens = [chr(ord("一") + number) for number in range(nodes)]
+    paths = write_random_brillm(folder, tokens, edges, AUTHORS_WIDTH)
+    files = BrillmFiles(*paths)
+    reference = ReferenceBrillm(files.tensors, tokens, files.frequencies > 0)
     return {
-        "tokens_read": marks,
-        "state_bytes": [state.nbytes for state in states],
-        "microseconds_per_token": [round(value * 1e6) for value in times],
-        "time_ratio": round(times[1] / times[0], 2),
+        AUTHORS: partial(reference.decode, new_tokens=NEW_TOKENS, sample=True),
+        "The same weights, converted": partial(sample, BrillmCsForCausalLM.from_brillm(*paths), top_k=0),
     }
+
+
+def race(samplers: dict[str, Sampler], prompt: list[int]) -> dict[str, float]:
+    """Tokens a second, with the prompt's time included. A first round, which is not counted, draws the same text."""
+    seconds: dict[str, list[float]] = {name: [] for name in samplers}
+    for _ in range(1 + ROUNDS):
+        for name, sampler in samplers.items():
+            random.seed(0)
+            torch.manual_seed(0)
+            started = time.process_time()
+            sampler(prompt)
+            seconds[name].append(time.process_time() - started)
+    return {name: round(NEW_TOKENS / statistics.median(times[1:]), 1) for name, times in seconds.items()}
+
+
+def tables() -> dict[str, str]:
+    rows = [
+        [name, "" if name == "distilgpt2" else f"{int(edges):,}", f"{rate:,.0f}", f"{rate / rates[AUTHORS]:.1f}"]
+        for edges, rates in recorded("speed")["tokens_per_second"].items()
+        for name, rate in rates.items()
+    ]
+    return {"speed": table(["Sampler", "Edges with a matrix", "Tokens a second", "Times the authors' speed"], rows)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="the training text")
-    parser.add_argument("--model", default=ENGLISH_CHECKPOINT)
-    parser.add_argument("--output", type=Path, default=results_file("speed"))
-    options = parser.parse_args()
+    argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_num_threads(1)
-    corpus, model = Corpus.load(options.model, options.data), BrillmCsForCausalLM.from_pretrained(options.model)
-    text = torch.cat(corpus.held_out).long()
-    results = {
-        "long_text": long_text(model, text),
-        "generation": generation(model),
-        "training": training(corpus.stream, options.model),
+    model = BrillmCsForCausalLM.from_pretrained(ENGLISH_CHECKPOINT)
+    prompt = AutoTokenizer.from_pretrained(ENGLISH_CHECKPOINT).encode(PROMPT)[:PROMPT_TOKENS]
+    others: dict[str, Sampler] = {
+        "BriLLM-CS, English": partial(sample, model),
+        "BriLLM-CS, English, without Numba": partial(sample, model, kernels=False),
+        "distilgpt2": partial(sample, AutoModelForCausalLM.from_pretrained(PEER, dtype=torch.float32)),
     }
-    save_results(options.output, results)
-    print(options.output.read_text())
+    rates = {}
+    for edges, samplers in ((model.config.num_edges, others), (PUBLISHED_EDGES, {})):
+        with tempfile.TemporaryDirectory() as folder:
+            rates[edges] = race(brillm_samplers(Path(folder), model.config.vocab_size, edges) | samplers, prompt)
+        save_results(results_file("speed"), {"tokens_per_second": rates}, ENGLISH_CHECKPOINT)
 
 
 if __name__ == "__main__":

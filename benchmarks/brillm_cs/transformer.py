@@ -8,7 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from modeling_brillm_cs.evaluation import Predictor
+from modeling_brillm_cs.predictors import Prediction, Predictor
 
 CONTEXT, BATCH = 128, 16
 
@@ -49,12 +49,12 @@ def train_transformer(
 def transformer_predictor(model: LlamaForCausalLM) -> Predictor:
     """Windows overlap by half, so a token has at least half the trained context unless its document is younger."""
 
-    def predict(tokens: Tensor, steps: int) -> Iterator[Tensor]:
+    def predict(tokens: Tensor, steps: int) -> Iterator[Prediction]:
         half, ready = CONTEXT // 2, torch.empty(len(tokens), 0, model.config.vocab_size)
         for start in range(0, tokens.shape[1], half):
             window, new = tokens[:, max(start - half, 0) : start + half], min(half, tokens.shape[1] - start)
             *whole, ready = torch.cat([ready, model(window, logits_to_keep=new).logits.softmax(-1)], 1).split(steps, 1)
-            yield from whole
-        yield ready
+            yield from map(Prediction, whole)
+        yield Prediction(ready)
 
     return predict

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from .simd import copysign, kernel, load, minimum, store, total, zeros
+from .simd import copysign, kernel, load, maximum, minimum, store, total, zeros
 
 # erfc(a) ≈ (1 + A1 a + … + A6 a⁶)⁻¹⁶ to within 3e-7 (Abramowitz and Stegun, 7.1.28).
 A1, A2, A3, A4, A5, A6 = 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638
 ROOT_HALF = 0.5**0.5
+# a·Φ(−a) ≈ a·(B0 + B1 a + … + B5 a⁵)⁸ to within 1.5e-6, for a from 0 to 5. Beyond that, both are smaller still.
+B0, B1, B2, B3, B4, B5 = 0.917003466, -0.0914911358, -0.0317212776, -0.00110847069, 0.00193975842, -0.000190959531
 
 
 @kernel
@@ -22,6 +24,16 @@ def gelu(x: Any) -> tuple[Any, Any]:
     cdf = 0.5 + copysign(0.5 - 0.5 * tail, x)
     rise = A1 + a * (2 * A2 + a * (3 * A3 + a * (4 * A4 + a * (5 * A5 + a * (6 * A6)))))
     return x * cdf, cdf + x * (8 * ROOT_HALF) * tail * r * rise
+
+
+@kernel
+def squared_strength(x: Any) -> Any:
+    """‖GeLU(x)‖², as GeLU(x) = max(x, 0) − |x|·Φ(−|x|). Scoring needs no slope, so it is spared `gelu`'s division."""
+    a = minimum(copysign(x, 1.0), 5.0)
+    root = B0 + a * (B1 + a * (B2 + a * (B3 + a * (B4 + a * B5))))
+    half = (root * root) * (root * root)
+    energy = maximum(x, 0.0) - a * (half * half)
+    return total(energy * energy)
 
 
 @kernel
@@ -66,12 +78,10 @@ def all_strengths(
     for token in np.argsort(sources):  # Tokens with one source follow each other, while its matrices are in cache.
         drive = load(drives, token, lanes)
         for target in range(len(target_bias)):
-            energy = gelu(drive + load(target_bias, target, lanes))[0]
-            out[token, target] = total(energy * energy)
+            out[token, target] = squared_strength(drive + load(target_bias, target, lanes))
         for row in range(starts[sources[token]], starts[sources[token] + 1]):
             edge_drive = affine(table, row, signals, token, lanes)
-            energy = gelu(drive + load(target_bias, targets[row], lanes) + edge_drive)[0]
-            out[token, targets[row]] = total(energy * energy)
+            out[token, targets[row]] = squared_strength(drive + load(target_bias, targets[row], lanes) + edge_drive)
         np.sqrt(out[token], out[token])
 
 

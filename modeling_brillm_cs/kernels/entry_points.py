@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..experts import NUM_EXPERTS
+from ..experts import NUM_EXPERTS, NUM_SKETCH_FEATURES, SKETCH_VIEWS
 from . import counts as count_kernels
 from . import edges as edge_kernels
+from . import sketch as sketch_kernels
 from .decoding import decode as decode
+from .stepper import Stepper as Stepper
+from .stepper import sketch_arrays
 
 
 def _arrays(tensors: Iterable[Tensor]) -> tuple[np.ndarray, ...]:
@@ -85,6 +88,24 @@ def describe(
     out = _empty(len(counts), features), _empty(len(counts), totals)
     count_kernels.describe(*_arrays([probabilities, counts, rarity, frequencies]), *out)
     return tuple(map(torch.from_numpy, out))
+
+
+def advance_sketch(sketch: Any, tokens: Tensor, mask: Tensor, read: bool) -> Tensor:
+    out = _empty(tokens.shape[0], tokens.shape[1] * read, len(SKETCH_VIEWS), sketch.vocab_size)
+    sketch_kernels.advance(sketch_arrays(sketch), *_arrays([tokens, mask]), out)
+    return torch.from_numpy(out)
+
+
+def describe_sketch(probabilities: Tensor, estimates: Tensor, frequencies: Tensor) -> Tensor:
+    out = _empty(len(estimates), NUM_SKETCH_FEATURES)
+    sketch_kernels.describe(*_arrays([probabilities, estimates, frequencies]), out)
+    return torch.from_numpy(out)
+
+
+def corrections(logs: Tensor, estimates: Tensor, gate: Tensor, token_weight: Tensor, token_bias: Tensor) -> Tensor:
+    out = _empty(*logs.shape)
+    sketch_kernels.corrections(*_arrays([logs, estimates, gate, token_weight, token_bias]), out)
+    return torch.from_numpy(out)
 
 
 def prior_after(prior: Any, sources: Tensor) -> Tensor:

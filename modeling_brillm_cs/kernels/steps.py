@@ -1,4 +1,4 @@
-"""The model's `forward` for one token in every row, as two kernels. A linear map is a pair (weight, bias)."""
+"""The model's `forward` for one token in every row. A linear map is a pair (weight, bias)."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from ..experts import LEAST_PROBABILITY, NUM_EXPERTS, TOPIC_PARTS
-from .counts import advance, describe, first_at_least, prior_after
+from ..experts import LEAST_PROBABILITY, NUM_EXPERTS, NUM_SKETCH_FEATURES, PAIR_VIEW, READER_WIDTH, TOPIC_PARTS
+from . import sketch
+from .counts import describe, first_at_least, prior_after
 from .edges import all_strengths, product
+from .elementary import log, normalise
 from .simd import kernel
 
 Linear = tuple[ndarray, ndarray]
@@ -22,11 +24,16 @@ class Network(NamedTuple):
     node_rows: ndarray
     target_bias: ndarray
     node_vectors: ndarray
+    start_bias: ndarray
+    frequencies: ndarray  # of the position encoding
+    lag: int
     shared: Linear
     narrow: Linear
     write: Linear  # from the memory and an energy to the next memory
+    shares: ndarray  # which take the place of `write` in the mean memory
     readout: Linear
     norm: Linear
+    signal_limit: float
     energy_scale: float
 
 
@@ -86,7 +93,26 @@ def read_signal(network: Network, memory: ndarray, signal: ndarray) -> None:
     read = apply(network.readout, memory)
     if len(read) > size:
         read = read[:size] / (np.float32(1) + np.exp(-read[:size])) * read[size:]
-    signal[:] = (read - read.mean()) / np.sqrt(read.var() + 1e-5) * network.norm[0] + network.norm[1]
+    if network.signal_limit:
+        signal[:] = np.minimum(np.maximum(read, -network.signal_limit), network.signal_limit)
+    else:
+        signal[:] = (read - read.mean()) / np.sqrt(read.var() + 1e-5) * network.norm[0] + network.norm[1]
+
+
+@kernel
+def add_position(network: Network, position: int, drive: ndarray) -> None:
+    for j, frequency in enumerate(network.frequencies):
+        angle = np.float32(max(position - network.lag, 0)) * frequency
+        drive[j] += math.cos(angle) if j % 2 else math.sin(angle)
+
+
+@kernel
+def remember(network: Network, memory: ndarray, energy: ndarray, position: int) -> None:
+    if not len(network.shares):
+        memory[:] = apply(network.write, np.concatenate((memory, energy)))
+        return
+    for j in range(len(memory)):
+        memory[j] += network.shares[position, j // len(energy)] * (energy[j % len(energy)] - memory[j])
 
 
 @kernel
@@ -114,37 +140,60 @@ def add_phrases(prior: Prior, recent: ndarray, signal: ndarray, probabilities: n
 
 
 @kernel
-def flow(network: Network, prior: Prior, state: tuple, tokens: ndarray, out: ndarray, lanes: Any) -> None:
-    """Read a token in each row of `state`. `out[0]` gets the next tokens' scaled strengths, and `out[1]` the prior."""
+def flow(network: Network, state: tuple, tokens: ndarray, mask: ndarray, lanes: Any) -> None:
+    """Read (B, T) tokens into `state`, skipping masked ones."""
+    memories, signals, recents, lengths = state
     size = len(network.target_bias)
-    for row, token in enumerate(tokens):
-        memory, signal, recent = state[0][row], state[1][row], state[2][row]
-        rows = np.array([find(network.edges, size, recent[-1], token), network.node_rows[recent[-1]]])
-        energy = drive(network, rows, signal, lanes)[0][0] + network.target_bias[token]
+    for row, column in np.ndindex(tokens.shape):
+        if not mask[row, column]:
+            continue
+        token, memory, signal, recent = tokens[row, column], memories[row], signals[row], recents[row]
+        if lengths[row]:
+            rows = np.array([find(network.edges, size, recent[-1], token), network.node_rows[recent[-1]]])
+            energy = drive(network, rows, signal, lanes)[0][0] + network.target_bias[token]
+        else:
+            energy = network.start_bias[token] + np.float32(1 / len(lanes))
+        add_position(network, lengths[row], energy)
         for j, value in enumerate(energy):
             energy[j] = 0.5 * value * (1 + math.erf(value / math.sqrt(2))) + network.node_vectors[token, j]
-        memory[:] = apply(network.write, np.concatenate((memory, energy)))
+        remember(network, memory, energy, lengths[row])
         read_signal(network, memory, signal)
-        recent[:-1], recent[-1] = recent[1:].copy(), token
+        for j in range(len(recent) - 1):
+            recent[j] = recent[j + 1]
+        recent[-1] = token
+        lengths[row] += 1
 
-        source, (_, starts, targets) = tokens[row : row + 1], network.edges
-        common, narrow = drive(network, network.node_rows[token : token + 1], signal, lanes)
-        strengths, probabilities = out[0][row : row + 1], out[1][row : row + 1]
+
+@kernel
+def score(network: Network, prior: Prior, state: tuple, lanes: Any) -> ndarray:
+    """The network's score for each next token, in each row of `state`."""
+    _, signals, recents, lengths = state
+    _, starts, targets = network.edges
+    size = len(network.target_bias)
+    out, probabilities = np.empty((len(lengths), size), np.float32), np.ones((1, size), np.float32)
+    for row in range(len(lengths)):
+        signal, recent = signals[row], recents[row]
+        source = recent[-1:]
+        common, narrow = drive(network, network.node_rows[source], signal, lanes)
+        add_position(network, lengths[row], common[0])
+        strengths = out[row : row + 1]
         all_strengths(network.table, starts, targets, network.target_bias, source, narrow, common, strengths, lanes)
-        scores = strengths[0]
-        scores *= np.float32(network.energy_scale)
         if len(prior.bigrams[0]):
             prior_after(*prior.bigrams, source, probabilities)
         if len(recent) > 1:
             add_phrases(prior, recent, signal, probabilities[0])
+        scores, priors = out[row], probabilities[0]
+        for token in range(size):
+            scores[token] = np.float32(network.energy_scale) * scores[token] + log(priors[token])
+    return out
 
 
 @kernel
-def mix(gates: tuple, counts: tuple, tokens: ndarray, seen: ndarray, probabilities: ndarray) -> None:
-    """Count a token in each row, and mix the heavy hitters into `probabilities`."""
+def mix_table(gates: tuple, state: tuple, seen: ndarray, scores: ndarray) -> None:
+    """Make `scores` the log-probabilities of the mixture with what the table has `seen`."""
     gate_in, gate_out, rarity, frequencies = gates
+    probabilities, tokens = normalise(scores), state[2][:, -1]
     rows, size = probabilities.shape
-    advance(counts, tokens.reshape(rows, 1), np.ones((rows, 1), np.bool_), seen.reshape(rows, 1, NUM_EXPERTS, size))
     features = np.empty((rows, gate_in[0].shape[1]), np.float32)
     totals = np.empty((rows, len(gate_out[1]) - 1), np.float32)
     describe(probabilities, seen, rarity, frequencies[tokens], features, totals)
@@ -162,28 +211,30 @@ def mix(gates: tuple, counts: tuple, tokens: ndarray, seen: ndarray, probabiliti
                 counted, worth = seen[row, expert], shares[1 + expert]
                 for token in range(size):
                     mixed[token] += worth * counted[token]
+        for token in range(size):
+            scores[row, token] = log(mixed[token])
 
 
 @kernel
-def penalise_repeats(ids: ndarray, scores: ndarray, penalty: float, skipped: ndarray) -> ndarray:
-    """`skipped` counts the first tokens that go unpenalised: in each row, or in all alike."""
-    changed = scores.copy()
-    for row in range(len(ids)):
-        for token in ids[row, skipped[row % len(skipped)] :]:
-            if 0 <= token < scores.shape[1]:
-                changed[row, token] = scores[row, token] * (penalty if scores[row, token] < 0 else 1 / penalty)
-    return changed
-
-
-@kernel
-def forbid_repeats(ids: ndarray, scores: ndarray, size: int) -> ndarray:
-    """Rule out each token that would repeat an n-gram of `size` tokens."""
-    ending = ids.shape[1] - size + 1
-    for row in range(len(ids)):
-        for start in range(ending):
-            matched, token = 0, ids[row, start + size - 1]
-            while matched < size - 1 and ids[row, start + matched] == ids[row, ending + matched]:
-                matched += 1
-            if matched == size - 1 and 0 <= token < scores.shape[1]:
-                scores[row, token] = -np.inf
-    return scores
+def mix_sketch(reader: tuple, state: tuple, estimates: ndarray, scores: ndarray) -> None:
+    """Make `scores` log-probabilities, with the reader's corrections from the sketch's `estimates`."""
+    gate_in, from_signal, gate_out, token_weight, token_bias, frequencies = reader
+    probabilities, signals, tokens = normalise(scores), state[1], state[2][:, -1]
+    rows = len(tokens)
+    features, gate = np.empty((rows, NUM_SKETCH_FEATURES), np.float32), np.empty((rows, 2, READER_WIDTH), np.float32)
+    shares = np.empty(rows, np.float32)
+    sketch.describe(probabilities, estimates, frequencies[tokens], features)
+    for row in range(rows):
+        hidden = np.tanh(apply(gate_in, features[row]) + apply(from_signal, signals[row]))
+        outputs = apply(gate_out, hidden)
+        for j in range(2 * READER_WIDTH):
+            gate[row, j // READER_WIDTH, j % READER_WIDTH] = outputs[j]
+        shares[row] = outputs[-1]
+    corrections = np.empty_like(scores)
+    sketch.corrections(scores, estimates, gate, token_weight, token_bias, corrections)
+    for row in range(rows):
+        logs, changes = scores[row], corrections[row]
+        for token in range(len(logs)):
+            logs[token] += changes[token]
+        sketch.add_copies(logs, shares[row], estimates[row, PAIR_VIEW])
+    normalise(scores)

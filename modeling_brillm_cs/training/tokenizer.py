@@ -53,10 +53,14 @@ def train_tokenizer(texts: Sequence[str], vocab_size: int = 4000) -> PreTrainedT
     final = Tokenizer(models.BPE(learned["vocab"], [tuple(pair) for pair in learned["merges"]], byte_fallback=True))
     final.pre_tokenizer = tokenizer.pre_tokenizer
     final.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return as_pretrained(final, PAD, END)
+
+
+def as_pretrained(tokenizer: Tokenizer, pad_token: str, eos_token: str) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(
-        tokenizer_object=final,
-        pad_token=PAD,
-        eos_token=END,
+        tokenizer_object=tokenizer,
+        pad_token=pad_token,
+        eos_token=eos_token,
         padding_side="left",
         split_special_tokens=True,
         clean_up_tokenization_spaces=False,

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import default_data_collator, set_seed
+from transformers import AutoTokenizer, default_data_collator, set_seed
 
 from _brillm_pic.runs import last_whole_checkpoint, naming_failed_writes
 from _brillm_pic.sources import is_hub_id
@@ -31,6 +31,7 @@ class Job:
     """What to train on, and what the card says of it."""
 
     data: str = field(metadata={"help": "A Hub dataset id, a folder, or a text, JSON, CSV or Parquet file."})
+    from_model: str | None = option(None, "Fine-tune this result of `convert`, which brings its own architecture.")
     text_column: str = option("text", "The column that holds the text.")
     split: str = option("train", "The split of a Hub dataset.")
     eval_data: str | None = option(None, "Text to measure on at the end. By default, a held-out slice of the data.")
@@ -59,17 +60,34 @@ def _check_output(folder: Path, resume: bool) -> None:
         raise ValueError(f"{folder} is not empty. Choose another output_dir{advice}.")
 
 
+def _converted_model(job: Job, architecture: Architecture) -> BrillmCsForCausalLM | None:
+    if not job.from_model:
+        return None
+    if architecture != Architecture():
+        raise ValueError("from_model brings its own architecture. Choose its memory with `brillm-cs convert`.")
+    if not holds_our_config(Path(job.from_model)):
+        raise ValueError(f"{job.from_model} is not the folder of a BriLLM-CS model.")
+    model = BrillmCsForCausalLM.from_pretrained(job.from_model)
+    if model.config.bigram_prior:  # This trainer takes each text out of the prior's counts, which never held new text.
+        raise ValueError(f"{job.from_model} has a counted prior, so fine-tune it with LoRA and the stock Trainer.")
+    return model
+
+
 def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments) -> dict[str, Any] | None:
     """Write a finished checkpoint to `args.output_dir`. The main process returns its results."""
     config, folder = BrillmCsConfig(**asdict(architecture)), Path(args.output_dir)
     if job.sequence_length < 1:
         raise ValueError(f"sequence_length must be at least 1, not {job.sequence_length}.")
     _check_output(folder, job.resume or bool(args.resume_from_checkpoint))
+    if converted := _converted_model(job, architecture):
+        config = converted.config
     eval_texts = []
     if job.eval_data:
         eval_texts = read_at_most(MAX_EVALUATION_CHARACTERS, job.eval_data, job.text_column, job.eval_split)
     texts = read_documents(job.data, job.text_column, job.split)
-    tokenizer = train_tokenizer(texts, config.vocab_size)
+    tokenizer = (
+        AutoTokenizer.from_pretrained(job.from_model) if converted else train_tokenizer(texts, config.vocab_size)
+    )
     stream, gate_documents, test_documents = hold_out(encode(tokenizer, texts), job.held_out)
     if eval_texts:
         gate_documents, test_documents = gate_documents + test_documents, encode(tokenizer, eval_texts)
@@ -87,16 +105,18 @@ def train(job: Job, architecture: Architecture, args: BrillmCsTrainingArguments)
         "recipe": {**args.recipe(), "sequence_length": job.sequence_length, "held_out": job.held_out},
         "license": job.model_license,
         "example_prompt": job.example_prompt,
+        "converted": bool(converted and (config.run or {}).get("converted")),
     }
-    config.vocab_size = len(tokenizer)
-    config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
+    if not converted:
+        config.vocab_size = len(tokenizer)
+        config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
     if _is_finished(folder):
         check_same_run(folder, config)
         raise ValueError(f"{folder} holds a finished model, so there is nothing to resume. Choose another output_dir.")
     checkpoint = args.resume_from_checkpoint or (last_whole_checkpoint(folder) if job.resume else None)
 
     set_seed(args.seed)
-    model = BrillmCsForCausalLM.from_corpus(config, stream)
+    model = converted or BrillmCsForCausalLM.from_corpus(config, stream)
     windows = Windows(stream, job.sequence_length)
     trainer = BrillmCsTrainer(
         model, args, train_dataset=windows, data_collator=default_data_collator, processing_class=tokenizer

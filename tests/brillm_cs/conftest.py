@@ -33,6 +33,8 @@ def tiny_model(config=None, **settings):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.15 * torch.randn_like(parameter)
+        if model.config.count_sketch_bytes:
+            model.reader.gate_out.bias[-1] = -2  # the share of copies
     model.generation_config = GenerationConfig.from_model_config(model.config)  # so small a vocabulary must repeat
     return model.eval()
 

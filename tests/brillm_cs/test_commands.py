@@ -78,7 +78,7 @@ def test_bad_input_ends_with_one_clear_line(arguments, message, tmp_path, monkey
         main(arguments)
 
 
-@pytest.mark.parametrize("command", ["train", "generate", "evaluate", "inspect"])
+@pytest.mark.parametrize("command", ["train", "convert", "generate", "evaluate", "inspect"])
 def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

@@ -71,7 +71,7 @@ def test_kneser_ney_follows_chen_and_goodman(order):
     ]
     ngrams = KneserNey(stream, VOCAB, order)
     assert_close(log_probabilities(tiny_model(), documents, ngrams)[0].exp(), torch.tensor(expected))
-    assert_close(next(ngrams(stream[None, :9], 9)).sum(-1), torch.ones(1, 9))
+    assert_close(next(ngrams(stream[None, :9], 9)).probabilities.sum(-1), torch.ones(1, 9))
 
 
 def test_the_prior_sums_to_one_and_can_leave_a_pair_out():

@@ -45,6 +45,8 @@ def both(model, **options):
         {"signal_size": 12, "edge_rank": 3, "complete_order": 4},
         {"prior_order": 2, "topics": False},
         {"heavy_hitters": False},
+        {"count_sketch_bytes": 512},
+        {"memory": "mean", "position_encoding": True, "signal_limit": 0.5},
         {"heavy_hitters": False, "bigram_prior": False, "node_terms": False},
         {"memory": "sketch", "readout": False, "memory_size": 8},
     ],
@@ -56,7 +58,7 @@ def test_every_step_has_the_stock_loops_scores(settings):
     )
 
 
-def test_adapters_count_and_forward_runs_only_for_the_prompt(monkeypatch):
+def test_adapters_count_and_the_kernels_never_call_forward(monkeypatch):
     config = LoraConfig(
         target_modules=["shared", "readout", "gate_in", "from_signal"],
         target_parameters=["edges.weight"],
@@ -65,7 +67,7 @@ def test_adapters_count_and_forward_runs_only_for_the_prompt(monkeypatch):
     model, calls = get_peft_model(tiny_model(), config).eval(), []
     model.network.register_forward_hook(lambda *_: calls.append(1))
     torch.testing.assert_close(*both(model, no_repeat_ngram_size=2), atol=2e-4, rtol=2e-4)
-    assert len(calls) == 1 + 20
+    assert len(calls) == 20
 
 
 @pytest.mark.parametrize("least", [{}, {"min_new_tokens": 4}, {"min_length": 8}])

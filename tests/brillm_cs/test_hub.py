@@ -154,7 +154,7 @@ def test_a_newer_format_and_a_push_without_a_tokenizer_are_refused(tmp_path):
     model = tiny_model()
     model.config.format_version += 1
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
+    with pytest.raises(ValueError, match="format version 4.*Upgrade"):
         AutoModel.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="No tokenizer"):
         model._saved_tokenizer(None)

@@ -37,7 +37,8 @@ def test_imports_form_no_circle_and_leave_the_other_model_alone():
 def test_the_saved_code_needs_only_what_comes_with_transformers(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     needed = {library for file in tmp_path.glob("*.py") for library in get_imports(file)}
-    assert {"torch"} <= needed - sys.stdlib_module_names <= {"huggingface_hub", "numpy", "torch", "transformers"}
+    brought = {"huggingface_hub", "numpy", "torch", "tqdm", "transformers"}
+    assert {"torch"} <= needed - sys.stdlib_module_names <= brought
 
 
 def test_generating_needs_no_extra_and_other_commands_name_theirs(trained, python):

@@ -105,7 +105,9 @@ def test_padding_anywhere_changes_nothing(memory, backend):
         assert_close(logits[row, mask[row]], model(tokens[row, mask[row]][None]).logits[0], **CLOSE)
 
 
-@pytest.mark.parametrize("settings", [{}, {"num_beams": 3}, {"do_sample": True}], ids=["greedy", "beams", "sampling"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"num_beams": 3}, {"do_sample": True, "return_dict_in_generate": True}], ids=str
+)
 def test_generate_from_the_state_equals_generate_from_scratch(settings, backend):
     model, tokens, results = tiny_model(), random_tokens(2, 12), []
     for use_cache in (True, False):
@@ -113,6 +115,7 @@ def test_generate_from_the_state_equals_generate_from_scratch(settings, backend)
         results.append(
             model.generate(tokens, attention_mask=torch.ones(2, 12), max_new_tokens=9, use_cache=use_cache, **settings)
         )
+    results = [getattr(result, "sequences", result) for result in results]
     assert results[0].shape == (2, 21) and torch.equal(*results)
 
 

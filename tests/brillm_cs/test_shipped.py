@@ -65,6 +65,16 @@ def test_it_reads_its_language(language, generator, backend):
     assert generator(prompt, do_sample=False, max_new_tokens=3)[0]["generated_text"].startswith(prompt + ending)
 
 
+@torch.no_grad()
+def test_a_pair_that_was_seen_once_is_likely_again_however_rare_its_tokens(language, generator):
+    model, text = generator.model, generator.tokenizer(TEXTS[language]).input_ids
+    frequencies = model.network.graph.tables()[1].totals
+    pairs = frequencies.masked_fill(frequencies < 200, 2**30).argsort(stable=True)[:32].view(-1, 2)
+    rows = torch.cat([pairs, torch.tensor(text).expand(len(pairs), -1), pairs[:, :1]], dim=1)
+    chances = model(rows, logits_to_keep=1).logits[:, 0].gather(1, pairs[:, 1:]).exp()
+    assert chances.median() > 0.05
+
+
 def test_default_text_does_not_loop(language, generator, capsys):
     model, tokenizer, prompt = generator.model, generator.tokenizer, generator.model.config.run["example_prompt"]
     inputs = {**tokenizer(prompt, return_tensors="pt"), "max_new_tokens": 200}

@@ -1,4 +1,4 @@
-"""Checkpoints that release 0.4.0 wrote, beside the outputs that it gave for them."""
+"""Checkpoints that releases 0.4.0 and 0.5.0 wrote, beside the outputs that they gave for them."""
 
 from pathlib import Path
 
@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 
 import modeling_brillm_cs  # noqa: F401
 
-FOLDERS = Path(__file__).with_name("version_1")
+FOLDERS = Path(__file__).parent
 
 
-@pytest.mark.parametrize("name", ["hybrid", "learned", "published"])
+@pytest.mark.parametrize("name", ["version_1/hybrid", "version_1/learned", "version_1/published", "version_2/wide"])
 @torch.no_grad()
-def test_a_version_1_checkpoint_gives_the_same_outputs_and_saves_again(name, backend, tmp_path):
+def test_an_earlier_checkpoint_gives_the_same_outputs_and_saves_again(name, backend, tmp_path):
     expected = load_file(FOLDERS / name / "outputs.safetensors")
     model, report = AutoModelForCausalLM.from_pretrained(FOLDERS / name, output_loading_info=True)
     assert not any(report.values())
