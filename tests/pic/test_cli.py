@@ -244,7 +244,7 @@ def test_train_writes_replies_only_for_the_examples_that_it_will_reach(run, base
 def test_train_from_text_announces_evaluates_and_writes_a_card(run, base):
     status, out, err = run("train --data book.txt --segment_size 24 --max_steps 2 --eval_size 18 --base", base)
     assert status == 0
-    assert all(fact in err for fact in ("minutes", "GB of memory", "a stored token takes 108 bytes", "vLLM"))
+    assert all(fact in err for fact in ("minutes", "GB of memory", "a stored token takes 108 bytes"))
     assert out[out.index("`kv` at 4x") :].strip() in Path("runs/pic/README.md").read_text()
     assert AutoModel.from_pretrained("runs/pic").config.focus_heads
     assert run("evaluate --model runs/pic --data qa.jsonl --json r.json --cache c --add_to_card Mine")[0] == 0

@@ -1,6 +1,5 @@
 """Quantised memories, and the cells that are kept for the next question."""
 
-
 import pytest
 import torch
 from torch.testing import assert_close

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
+from ..attention.transfers import HOST
 from .drafting import Drafter, Lookahead
 
 if TYPE_CHECKING:
@@ -88,6 +89,6 @@ def _padding(config: GenerationConfig, criteria: StoppingCriteriaList) -> int | 
 def _choose(scores: Tensor, do_sample: bool | None) -> Tensor:
     if do_sample:
         return torch.multinomial(scores.softmax(dim=-1), 1)[:, 0]
-    if scores.is_cpu and scores.dtype is torch.float32:  # NumPy is many times quicker at this
+    if scores.device == HOST and scores.dtype is torch.float32:  # NumPy is many times quicker at this
         return torch.from_numpy(scores.numpy().argmax(axis=-1))
     return scores.argmax(dim=-1)
