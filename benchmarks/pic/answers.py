@@ -151,6 +151,13 @@ def tables() -> dict[str, str]:
     }
 
 
+def headline() -> list[str]:
+    default, text = (harness.recorded("answers")["SmolLM2-135M"][read]["all"] for read in ("default", "text"))
+    form = "{right} right, {wrong} wrong, {declined} declined"
+    what = f"Answers to {default['answerable']} model-labelled questions about real folders (135M)"
+    return [what, form.format(**default), f"The same search, reading text alone: {form.format(**text)}"]
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cache", type=Path, default=Path("runs/answers"), help="for the folders and their stores")
     parser.add_argument("--weight_bits", type=int, choices=(8,))

@@ -199,8 +199,7 @@ def agreement(model: PicCompressorModel, options: argparse.Namespace) -> None:
 
 
 def tables() -> dict[str, str]:
-    if not (recorded := harness.recorded("engines")):
-        return {}
+    recorded = harness.recorded("engines")
     timed, answered = recorded["llama.cpp"]["speed"], recorded["llama.cpp"]["answers"]
 
     def row(name: str, pair: dict[str, float], digits: int, unit: float = 1, is_rate: bool = False) -> list[str]:

@@ -39,6 +39,13 @@ def tables() -> dict[str, str]:
     return {"peers": table(["The decoder reads", "F1", "PIC's lead in F1", "Bytes a token"], lines)}
 
 
+def headline() -> list[str]:
+    result = harness.recorded("peers")
+    questions = sum(len(line.split()) for line in result["rows"]["full_text"]["scores"])
+    what = f"F1 on {questions} XQuAD questions, the kind that PIC was trained on, at 4x and 16x (135M)"
+    return [what, *peers_race.headline_cells(result)]
+
+
 def draw() -> None:
     rows = peers_race.figures(harness.recorded("peers"))
 

@@ -28,7 +28,7 @@ from .workers import Remote
 TITLES = {
     "full_text": "Text",
     "kv": "PIC",
-    "in_context": "PIC, segments in context",
+    "lone": "PIC, lone segments",
     "calibrated": "PIC, calibrated",
     "KVzip": "KVzip",
     "KVgrad": "KVgrad",
@@ -165,6 +165,14 @@ def estimate(scores: list[list[float]]) -> dict[str, float]:
     """The mean of scores by text, with its 95% interval: from drawing texts or single questions, whichever is wider."""
     groupings = {"texts": scores, "questions": [[score] for text in scores for score in text]}
     return max(summarize({"row": groupings})["row"].values(), key=lambda found: found["high"] - found["low"])
+
+
+def headline_cells(result: dict[str, Any]) -> list[str]:
+    """PIC's scores at each ratio, and those of the better press and of the text."""
+    means = {name: row["score"]["mean"] for name, row in figures(result).items()}
+    best = max(("KVzip", "KVgrad"), key=lambda press: sum(means[name] for name in row_names(press)))
+    ours, theirs = (" and ".join(f"{means[name]:.0f}" for name in row_names(method)) for method in ("kv", best))
+    return [ours, f"{best}: {theirs}. The text: {means['full_text']:.0f}"]
 
 
 def figures(result: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -18,12 +18,11 @@ from pic_compressor_cli.inputs import checkpoint_path, load_checkpoint
 
 from . import harness, peers_race
 from .pages import table
-from .peers_race import PEERS, RATIOS, Quiz, Race
+from .peers_race import PEERS, Quiz, Race
 
 LEADERBOARD = "simonjegou/ruler:4096"
 COLUMNS = ("context", "question", "answer_prefix", "answer", "task", "max_new_tokens")
-COMPRESSORS = ("kv", "in_context", "calibrated")
-CONTEXT_SLOTS = 256
+COMPRESSORS = ("kv", "lone", "calibrated")
 ROUTE_BYTES = 8  # beside each of PIC's cells: its head, its place and its score
 
 Case = dict[str, Any]
@@ -54,9 +53,9 @@ def make_quiz(model: PicCompressorModel, cases: list[Case]) -> Quiz:
 
 
 def load_compressor(method: str, model: PicCompressorModel, options: argparse.Namespace) -> PicCompressorModel:
-    if method == "in_context":
+    if method == "lone":
         path = checkpoint_path(options.model)
-        return PicCompressorModel.from_pretrained(path, decoder=model.decoder, context_slots=CONTEXT_SLOTS)
+        return PicCompressorModel.from_pretrained(path, decoder=model.decoder, context_slots=0)
     if method == "kv" or is_calibrated(model):
         return model
     if options.calibrated:
@@ -88,16 +87,10 @@ def tables() -> dict[str, str]:
 
 
 def headline() -> list[str]:
-    """What is measured, PIC's figures, and those of the best press and the text."""
     result = harness.recorded("ruler")
-    means = {name: row["score"]["mean"] for name, row in peers_race.figures(result).items()}
-    best = max(("KVzip", "KVgrad"), key=lambda press: sum(means[f"{press} {ratio}"] for ratio in RATIOS))
-    ours, theirs = (" and ".join(f"{means[f'{method} {ratio}']:.0f}" for ratio in RATIOS) for method in ("kv", best))
     cases = sum(len(line.split()) for line in result["tasks"])
-    what = (
-        f"Tasks adapted from RULER at 4x and 16x: {cases} cases on {result['documents']} texts of 4,000 tokens (135M)"
-    )
-    return [what, ours, f"{best} {theirs}; the text {means['full_text']:.0f}"]
+    what = f"Score on {cases} cases adapted from RULER, in texts of 4,000 tokens, at 4x and 16x (135M)"
+    return [what, *peers_race.headline_cells(result)]
 
 
 def main() -> None:
@@ -112,7 +105,7 @@ def main() -> None:
     setup = peers_race.setup_digest(model.config.base_model, model.layout.sink, str(model.dtype), contexts)
     contexts = contexts[: options.contexts]
     # A plain decoder has no trained compressor.
-    methods = [method for method in options.methods if method not in ("kv", "in_context") or not is_calibrated(model)]
+    methods = [method for method in options.methods if method not in ("kv", "lone") or not is_calibrated(model)]
     compressors = {method: load_compressor(method, model, options) for method in methods if method in COMPRESSORS}
     tasks = [" ".join(case["task"] for case in cases) for cases in contexts]
     harness.save(options.json, harness.load(options.json) | {"tasks": tasks, "documents": len(tasks)}, quiet=True)

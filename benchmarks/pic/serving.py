@@ -112,6 +112,13 @@ def tables() -> dict[str, str]:
     return {"serving": table(header, rows, left=2)}
 
 
+def headline() -> list[str]:
+    races = [harness.recorded("serving")[name] for name in WORKLOADS]
+    ours, theirs = ("; ".join(f"{race[s]['turns'] / race[s]['seconds']:.1f}" for race in races) for s in SERVERS)
+    what = "Turns a second on a CPU server: agents that outgrow its cache; documents in any order; short chats (135M)"
+    return [what, ours, f"llama.cpp: {theirs}"]
+
+
 def main() -> None:
     parser = harness.options(__doc__, "serving", harness.XQUAD)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
