@@ -22,7 +22,6 @@ from pic_compressor.evaluation.report import summarize
 from pic_compressor.model.decoder.branches import Tree
 
 from . import harness
-from .meters import now
 from .workers import Remote
 
 TITLES = {
@@ -52,11 +51,10 @@ class Quiz:
 
 @dataclass
 class Outcome:
-    """The replies to one quiz, and the bytes of what was kept of its text, and the time that took."""
+    """The replies to one quiz, and the bytes of what was kept of its text."""
 
     replies: list[list[int]]
     size: int
-    seconds: float
 
 
 def row_names(method: str) -> list[str]:
@@ -107,9 +105,9 @@ class Race:
             return [compressed(self.compressors[method], quiz, ratio) for ratio in RATIOS]
         if method == "full_text":
             size = len(ids) * cell_bytes * sum(layer.kv_heads for layer in layers)
-            return [Outcome(replies(model, quiz, quiz.text), size, 0)]
+            return [Outcome(replies(model, quiz, quiz.text), size)]
         if method == "no_context":
-            return [Outcome(replies(model, quiz, None), 0, 0)]
+            return [Outcome(replies(model, quiz, None), 0)]
         sizes = [math.ceil(len(ids) / ratio) * (1 + self.spare_bytes / cell_bytes) for ratio in RATIOS]
         prompts = [quiz.tree.stem + branch for branch in quiz.tree.branches]
         questions = {"prompts": prompts, "limits": quiz.limits, "stops": list(model.stop_ids)}
@@ -130,7 +128,7 @@ class Race:
         for method in methods:
             names, source = row_names(method), self.source(method, setup)
             if not source.items() <= rows.get(names[0], {}).items():
-                rows |= {name: {**source, "tokens": 0, "bytes": 0, "seconds": 0, "scores": []} for name in names}
+                rows |= {name: {**source, "tokens": 0, "bytes": 0, "scores": []} for name in names}
         done = {method: len(rows[row_names(method)[0]]["scores"]) for method in methods}
         jobs = [(method, quiz) for at, quiz in enumerate(quizzes) for method in methods if at >= done[method]]
         for method, quiz in tqdm(jobs, desc="Texts and methods"):
@@ -138,7 +136,6 @@ class Race:
                 rows[name]["scores"].append(" ".join(f"{score:.4g}" for score in quiz.score(outcome.replies)))
                 rows[name]["tokens"] += len(self.model.layout.ids(quiz.text))
                 rows[name]["bytes"] += outcome.size
-                rows[name]["seconds"] = round(rows[name]["seconds"] + outcome.seconds, 3)
             if method in PEERS:
                 result["versions"] = self.worker.call(call="versions")
             harness.save(file, result, quiet=True)
@@ -154,11 +151,9 @@ def replies(model: PicCompressorModel, quiz: Quiz, context: Any) -> list[list[in
 
 
 def compressed(model: PicCompressorModel, quiz: Quiz, ratio: float) -> Outcome:
-    start = now()
     memory = model.compress(quiz.text, ratio)
-    seconds = now() - start
     size = memory.nbytes - memory.slots.nbytes + NUMBER_BYTES * memory.slots.numel()
-    return Outcome(replies(model, quiz, memory), size, seconds)
+    return Outcome(replies(model, quiz, memory), size)
 
 
 def estimate(scores: list[list[float]]) -> dict[str, float]:
@@ -184,7 +179,6 @@ def figures(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
             scores = [list(map(float, line.split())) for line in row["scores"][: result["documents"]]]
             found[name] = {"method": method, "ratio": ratio, "title": TITLES[method] + f", {ratio}x" * bool(ratio)}
             found[name] |= {"scores": scores, "score": estimate(scores), "bytes": row["bytes"] / row["tokens"]}
-            found[name] |= {"seconds": row["seconds"] / len(row["scores"])}
     for row in found.values():
         ours = [name for method in ("kv", "calibrated") if (name := f"{method} {row['ratio'] or RATIOS[0]}") in found]
         if ours and row["method"] in ("full_text", *PEERS):

@@ -18,7 +18,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.masking_utils import eager_mask
 
 from . import onednn
-from .meters import now
 from .workers import serve
 
 BITS, GROUP = 4, 64
@@ -129,15 +128,8 @@ class Worker:
     def ask(self, method: str, context: list[int], sizes: list[float], **questions: Any) -> list[dict[str, Any]]:
         if (getattr(self.model.config, "sliding_window", None) or math.inf) < len(context):
             raise ValueError("The peers take no decoder whose sliding window is shorter than the text.")
-        if method == "quantized":  # not timed, as it may start from a press's prefill
-            caches, seconds = [self.quantize(context)], 0.0
-        else:
-            start = now()
-            caches, seconds = self.press(method, context, sizes), now() - start
-        return [
-            {"replies": self.write(cells, len(context), **questions), "size": size, "seconds": seconds}
-            for cells, size in caches
-        ]
+        caches = [self.quantize(context)] if method == "quantized" else self.press(method, context, sizes)
+        return [{"replies": self.write(cells, len(context), **questions), "size": size} for cells, size in caches]
 
 
 def gather(cache: DynamicCache, kept: Tensor) -> Cells:

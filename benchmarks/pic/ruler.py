@@ -76,10 +76,9 @@ def score_table(result: dict[str, Any]) -> str:
             totals[task] += points
         means = [f"{totals[task] / count:.0f}" for task, count in counts.items()]
         scores = [interval(row[key], 0) if key in row else "" for key in ("score", "lead")]
-        costs = [f"{row['bytes']:,.0f}", f"{row['seconds']:.0f}" if row["seconds"] else ""]
-        lines.append([row["title"], *means, *scores, *costs])
+        lines.append([row["title"], *means, *scores, f"{row['bytes']:,.0f}"])
     header = [f"{task} ({count})" for task, count in counts.items()]
-    return table(["The decoder reads", *header, f"All ({len(tasks)})", "PIC's lead", "Bytes a token", "Seconds"], lines)
+    return table(["The decoder reads", *header, f"All ({len(tasks)})", "PIC's lead", "Bytes a token"], lines)
 
 
 def tables() -> dict[str, str]:

@@ -31,11 +31,11 @@ def test_each_reply_follows_its_prefix_and_ends_at_its_limit(checkpoint):
 
 def test_a_lead_is_paired_and_an_unfinished_row_is_left_out():
     lines = {"full_text": ["100 50", "10"], "kv 4": ["90 40", "0"], "KVzip 4": ["95 45", "5"], "KVgrad 4": ["0 0"]}
-    rows = {name: {"scores": scores, "bytes": 80, "tokens": 10, "seconds": 5} for name, scores in lines.items()}
+    rows = {name: {"scores": scores, "bytes": 80, "tokens": 10} for name, scores in lines.items()}
     found = peers_race.figures({"rows": rows, "documents": 2})
     assert list(found) == ["full_text", "kv 4", "KVzip 4"]
     assert found["KVzip 4"]["lead"] == {"mean": -5, "low": -5, "high": -5}
-    assert (found["KVzip 4"]["bytes"], found["KVzip 4"]["seconds"]) == (8, 2.5)
+    assert found["KVzip 4"]["bytes"] == 8
 
 
 def test_texts_that_happen_to_agree_do_not_narrow_an_interval():
