@@ -1,6 +1,7 @@
 """What evaluation needs of a language model, so that BriLLM-CS and its controls are measured by the same code."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,7 +18,8 @@ class Prediction(NamedTuple):
 Predictor = Callable[[Tensor, int], Iterator[Prediction]]
 
 
-class GraphPredictor(NamedTuple):
+@dataclass(frozen=True)
+class GraphPredictor:
     """The graph network and its prior, without the heavy hitters."""
 
     network: GraphNetwork

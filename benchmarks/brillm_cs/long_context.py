@@ -117,7 +117,7 @@ def all_mixers(model: BrillmCsForCausalLM, corpus: Corpus, file: Path) -> dict[s
         save_file(fitted.state_dict(), file)
     mixers = [type(model.reader if config.count_sketch_bytes else model.gates)(config) for config in configs]
     torch.nn.ModuleList(mixers).load_state_dict(load_file(file))
-    shipped = {"Count-Sketch, 1.6 MB": model.reader, "Table, 1.6 MB": model.gates}
+    shipped: dict[str, Mixer] = {"Count-Sketch, 1.6 MB": model.reader, "Table, 1.6 MB": model.gates}
     return {**dict(zip(HEAVY_HITTERS, mixers, strict=True)), **shipped}
 
 

@@ -7,6 +7,7 @@ token has a fixed random energy. Orthogonal matching pursuit is given Φ and the
 import argparse
 import math
 import warnings
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -31,8 +32,8 @@ BOUND = LENGTH * math.log(VOCABULARY)  # k·ln(n/k), for k tokens among n pairs 
 def energy_memory_matrix(name: str, size: int, energies: Tensor) -> Tensor:
     """Φ, (size, LENGTH · VOCABULARY). Row i of the batch is the state when only the i-th input number is 1."""
     recent = min(LENGTH, max(1, size // WIDTH // 2))  # The hybrid keeps exact energies in half of its numbers.
-    settings = {"memory_size": size, "recent_steps": recent, "sketch_matrix": "rademacher", "max_positions": LENGTH}
-    memory = MEMORIES[name](BrillmCsConfig(memory=name, hidden_size=WIDTH, **settings))
+    sizes: dict[str, Any] = {"memory_size": size, "recent_steps": recent, "max_positions": LENGTH}
+    memory = MEMORIES[name](BrillmCsConfig(memory=name, hidden_size=WIDTH, sketch_matrix="rademacher", **sizes))
     memory.reset_parameters()
     states = torch.zeros(LENGTH * WIDTH, size)
     for position, inputs in enumerate(torch.eye(len(states)).split(WIDTH, dim=1)):
@@ -73,8 +74,10 @@ def draw() -> None:
     figure = Figure((7.5, 4.2), layout="constrained")
     axes = figure.subplots()
     for number, (name, shares) in enumerate(recorded("recovery")["recovered"].items()):
-        style = {"color": COLOURS[number], "markersize": 12 - 2 * number}  # so that curves which coincide all show
-        axes.plot(list(map(int, shares)), list(shares.values()), "o-", label=name, **style)
+        size = 12 - 2 * number  # so that curves which coincide all show
+        axes.plot(
+            list(map(int, shares)), list(shares.values()), "o-", label=name, color=COLOURS[number], markersize=size
+        )
     axes.axvline(BOUND, color="grey", linestyle=":", label="k·ln(n/k)")
     axes.set(xscale="log", xlabel="numbers in the state", title=f"Texts of {LENGTH} tokens that are recovered exactly")
     axes.set_xticks(SIZES, map(str, SIZES))

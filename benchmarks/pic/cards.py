@@ -54,7 +54,7 @@ def card_result(model: PicCompressorModel, result: dict[str, Any], headings: dic
         conditions["memory" if name == f"memory-{ratio:g}" else title] = {
             heading: scores[measure] for measure, heading in headings.items() if measure in scores
         }
-    sizes = {key: result[key] for key in ("documents", "questions", "tokens") if key in result}
+    sizes: dict[str, int] = {key: result[key] for key in ("documents", "questions", "tokens") if key in result}
     return {
         "carrier": model.config.carrier,
         "ratio": ratio,

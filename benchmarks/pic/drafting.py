@@ -80,8 +80,8 @@ def measure(model: PicCompressorModel, passages: list[Passage]) -> dict[str, Any
         inputs = model.prepare_inputs([{"role": "user", "content": content}])
         ours, stock = partial(model.generate, **inputs), partial(peer.generate, **inputs)
         peers = {"lookup": partial(stock, prompt_lookup_num_tokens=LOOKUP_TOKENS), "stock": stock}
-        pic = {"drafts": partial(ours, draft=draft), "plain": partial(ours, draft=False)}
-        return pic if "memory" in inputs else pic | peers
+        pic: dict[str, Any] = {"drafts": partial(ours, draft=draft), "plain": partial(ours, draft=False)}
+        return pic if "memory" in inputs else {**pic, **peers}
 
     for generate in contenders("Hello.").values():
         generate(max_new_tokens=2)

@@ -56,7 +56,7 @@ def replies(model: PicCompressorModel, sample: Sample, context: Any) -> dict[str
 def read_picture(model: PicCompressorModel, sample: Sample, folder: Path) -> dict[str, Any]:
     vision: Any = model.layout.vision
     picture, shrunk = training.look_at(model, [sample.image, vision.picture(sample.image, is_split=False)], folder)
-    contexts = {"full_text": picture, "shrunk": shrunk, "no_context": None}
+    contexts: dict[str, Any] = {"full_text": picture, "shrunk": shrunk, "no_context": None}
     contexts |= {f"memory-{ratio}": model.compress(picture, ratio) for ratio in RATIOS}
     return {name: replies(model, sample, context) for name, context in contexts.items()}
 

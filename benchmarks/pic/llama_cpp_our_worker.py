@@ -75,8 +75,8 @@ class Worker:
         reader, context = self.model.reader, self.context
         cache = self._filled(context)
 
-        def step(ids: list[int]) -> None:
-            reader.logits(reader.read(cache, [ids], keep=1))
+        def step(ids: list[int]) -> torch.Tensor:
+            return reader.logits(reader.read(cache, [ids], keep=1))
 
         times = {"stored": seconds(partial(step, self.question))}
         times["decode"] = seconds(lambda: [step([token]) for token in context[:count]]) / count

@@ -94,8 +94,8 @@ class Race:
     def worker(self) -> Remote:
         model, learned = self.model, torch.cat([self.model.rebuild_token, self.model.prompt]).tolist()
         setting = {"name": model.config.base_model, "revision": model.config.base_revision, "device": str(model.device)}
-        setting |= {"dtype": str(model.dtype).removeprefix("torch."), "sink": len(model.layout.sink)}
-        return Remote(self.kvpress_python, "peers_worker", **setting, learned=learned)
+        setting["dtype"] = str(model.dtype).removeprefix("torch.")
+        return Remote(self.kvpress_python, "peers_worker", **setting, sink=len(model.layout.sink), learned=learned)
 
     def outcomes(self, method: str, quiz: Quiz) -> list[Outcome]:
         """One for each of the method's rows."""
@@ -123,7 +123,8 @@ class Race:
 
     def run(self, methods: Sequence[str], quizzes: Sequence[Quiz], setup: str, file: Path) -> None:
         """Add what the file lacks. A row starts again if its compressor or the `setup_digest` has changed."""
-        result = harness.load(file) | {"decoder": self.model.decoder_name, "documents": len(quizzes)}
+        result = harness.load(file)
+        result.update(decoder=self.model.decoder_name, documents=len(quizzes))
         rows = result["rows"] = {name: row for name, row in result.get("rows", {}).items() if row["setup"] == setup}
         for method in methods:
             names, source = row_names(method), self.source(method, setup)

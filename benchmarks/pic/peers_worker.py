@@ -81,7 +81,7 @@ class Worker:
 
     def press(self, method: str, context: list[int], sizes: list[float]) -> list[tuple[Cells, int]]:
         """For each size, in tokens' worth of cells, the sink and the best cells, and the bytes of those."""
-        press = {"KVzip": KVzip, "KVgrad": KVgrad}[method](0.5, n_sink=self.sink)
+        press: Any = {"KVzip": KVzip, "KVgrad": KVgrad}[method](0.5, n_sink=self.sink)
         with press(self.model):
             press.prefix_length = self.sink  # kvpress does not know of a checkpoint's own system prompt
             cache = self.prefill(context)

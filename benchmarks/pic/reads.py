@@ -5,7 +5,6 @@ A name is `full_text`, `no_context`, or a method with its ratio, such as `memory
 
 import argparse
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +58,7 @@ def make_read(model: PicCompressorModel, name: str) -> Read:
     method, _, number = name.partition("-")
     ratio = float(number)
     if is_memory(name):
-        return partial(model.compress, ratio=ratio, even=method == "even")
+        return lambda texts: model.compress(texts, ratio, even=method == "even")
     if method == "llmlingua":
         peer = LlmLingua(model.layout.ids, ratio)
         return lambda texts: list(map(peer, texts))

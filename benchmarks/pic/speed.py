@@ -98,7 +98,7 @@ def answers(model: PicCompressorModel, text: str, passages: Sequence[Passage], w
         "focus": lambda: model.ask_many([questions], [memory])[0],
         "retrieval": lambda: map(partial(ask_retrieved, model, indexed(model, text)), questions),
     }
-    scores = {}
+    scores: dict[str, Any] = {}
     for way in tqdm(ways):
         given = iter(askers[way]())
         scores |= harness.scored(passages, {way: [[next(given) for _ in passage.questions] for passage in passages]})

@@ -134,7 +134,7 @@ class PicCausalLM(PicPreTrainedModel, GenerationMixin):
                 memory = focus_rows(self.reader, self.config.focus_heads, inputs, attention_mask, memory, focus)
             call = prepare_call(self, input_ids, attention_mask, memory, cache, options)
             real = call["attention_mask"].bool().tolist()
-            prompts = unpad(input_ids, real) if options.get("inputs_embeds") is None else [[] for _ in real]
+            prompts: list[Any] = unpad(input_ids, real) if options.get("inputs_embeds") is None else [[] for _ in real]
             sources = draft_sources(self.layout, draft, [[prompt] for prompt in prompts])
             return run_generate(self, input_ids, call, sources, is_kept=cache is not None)
 

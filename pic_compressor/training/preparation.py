@@ -92,7 +92,7 @@ def copy_prompt(model: PicCompressorModel, source: PicCompressorModel) -> None:
     if not source.config.prompt_length:
         raise ValueError(f"{source.name_or_path} has no task prompt.")
     set_prompt(model, source.prompt, source.config.lead_length)
-    _copy_stages(model, source, PROMPT_FACTS["objective"])
+    _copy_stages(model, source, str(PROMPT_FACTS["objective"]))
 
 
 def copy_answer_adapter(model: PicCompressorModel, source: PicCompressorModel) -> None:

@@ -83,7 +83,7 @@ class CudaBackend:
         if not can_list(cache, self.architecture):
             return None
         with lasting_tensors(self.decoder.device):
-            table = PageTable(forward, self.architecture, earlier and earlier.table)
+            table = PageTable(forward, self.architecture, earlier.table if earlier else None)
         factors = [factor for pair in (cache.adapter or {}).values() for factor in pair]
         name = table.query_rows, table.bits, tuple((x.data_ptr(), x.shape, x.dtype) for x in factors)
         self._prepared[cache] = _Prepared(table, cache.adapter, name)

@@ -64,4 +64,4 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     if not _compile.cache_info().currsize:
         print("Compiling PIC's GPU kernels. PyTorch keeps them for later runs.", file=sys.stderr)
-    return torch.compile(function, dynamic=True, recompile_limit=MOST_VARIANTS)
+    return torch.compile(function, dynamic=True, recompile_limit=MOST_VARIANTS)  # type: ignore[call-overload]

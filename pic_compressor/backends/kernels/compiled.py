@@ -155,7 +155,7 @@ class CompiledDecoder:
 
     def _packed(self, adapter: Factors) -> PackedFactors:
         key, known = identity(adapter), self._adapters.copy()  # other threads may be reading the old one
-        known[key] = known.pop(key, None) or PackedFactors(adapter, self.weights.record, self.depth)
+        known[key] = known.pop(key) if key in known else PackedFactors(adapter, self.weights.record, self.depth)
         self._adapters = dict(list(known.items())[-KEPT_ADAPTERS:])
         return known[key]
 

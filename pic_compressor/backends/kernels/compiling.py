@@ -18,7 +18,8 @@ class Compiled:
     @cached_property
     def code(self) -> Any:
         signature = types.void(*[types.int64] * self.function.__code__.co_argcount)
+        options: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
         try:
-            return cfunc(signature, cache=True, error_model="numpy", _nrt=False)(self.function)
+            return cfunc(signature, cache=True, **options)(self.function)
         except RuntimeError:  # no folder can be written to
-            return cfunc(signature, error_model="numpy", _nrt=False)(self.function)
+            return cfunc(signature, **options)(self.function)

@@ -28,9 +28,9 @@ class PackedFactors:
         self.matrices: list[Tensor] = []
         layers: dict[int, dict[str, tuple[Tensor, Tensor]]] = defaultdict(dict)
         for path, (down, up) in adapter.items():
-            *_, layer, _, name = path.split(".")
+            *_, index, _, name = path.split(".")
             spare = self.rank - len(down)
-            layers[int(layer)][name] = (F.pad(down, (0, 0, 0, spare)), F.pad(up, (0, spare))) if spare else (down, up)
+            layers[int(index)][name] = (F.pad(down, (0, 0, 0, spare)), F.pad(up, (0, spare))) if spare else (down, up)
         outputs = [w.heads * w.size, w.kv_heads * w.size, w.kv_heads * w.size], [0], [w.inner, w.inner], [0]
         for layer, factors in layers.items():
             for number, product in enumerate(PRODUCTS):

@@ -116,9 +116,9 @@ def _work_together(function: int, address: int, threads: int) -> None:
 
 
 @functools.cache
-def _functions() -> dict[str, int]:
+def _functions() -> dict[str, Any]:
     """Those of a `Launch`. The first call on a machine compiles the kernels."""
-    give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     with _compiler, working("Preparing PIC's CPU kernels, which are compiled once"):
         _ = work.code
         addresses = {function.name: function.code.address for function in (multiply, add_product, attend)}
@@ -138,7 +138,7 @@ def run_steps(weights: np.ndarray, job: np.ndarray, steps: np.ndarray, scratch_w
     """`steps` has a layer and a stage in each row. Each thread gets `scratch_words` of its own."""
     threads = min(torch.get_num_threads(), settings.NUMBA_NUM_THREADS)
     counters = _scratch(COUNTER_WORDS + threads * scratch_words)
-    arrays = map(array_address, (weights, job, steps))
+    arrays = array_address(weights), array_address(job), array_address(steps)
     launch = Launch(*arrays, len(steps), threads, counters, counters + COUNTER_WORDS, scratch_words, **_functions())
     fields = np.array(launch, np.int64)
     if threads > 1 and _pool.acquire(blocking=False):

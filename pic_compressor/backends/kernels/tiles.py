@@ -1,6 +1,6 @@
 """The innermost loops of every product: up to `ROWS` tokens times one panel, with their sums in registers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -55,7 +55,7 @@ def _loop(builder: Any, count: Any) -> Iterator[Any]:
     builder.position_at_end(after)
 
 
-def _switch(builder: Any, number: Any, cases: dict[int, Callable[[], None]]) -> None:
+def _switch(builder: Any, number: Any, cases: Mapping[int, Callable[[], None]]) -> None:
     end = builder.append_basic_block()
     switch = builder.switch(number, end)
     for value, emit in cases.items():

@@ -37,8 +37,8 @@ class TokenLayer(DynamicLayer):
     def resize(self, length: int) -> None:
         """Stand for that many of the buffers' columns."""
         self._length, self.is_initialized = length, True
-        vars(self).pop("keys", None)
-        vars(self).pop("values", None)
+        self.__dict__.pop("keys", None)
+        self.__dict__.pop("values", None)
 
     def update(self, key: Tensor, value: Tensor, *args: Any, ahead: int = 0, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Append columns. `ahead` is the number that are known to follow."""

@@ -94,7 +94,7 @@ def prepare_call(
             model.reader.read(cache, [[] for _ in cache.rows], keep=0)  # what comes before the prompt, once
         cache.batch_repeat_interleave(copies)
     needed = {"use_cache": True, "cache_implementation": None}
-    changes = {name: value for name, value in needed.items() if chosen(name) not in (None, value)}
+    changes: dict[str, Any] = {name: value for name, value in needed.items() if chosen(name) not in (None, value)}
     if stop_strings := chosen("stop_strings"):  # generate() keeps the tokenizer from a custom loop's criteria
         criterion = StopStringCriteria(options.get("tokenizer") or model.tokenizer, stop_strings)
         changes |= {"stop_strings": None, "stopping_criteria": [criterion, *(options.get("stopping_criteria") or ())]}

@@ -107,7 +107,7 @@ def skip_lazy_products(twin: nn.Module) -> None:
     """For a mirror that is run only to see its structure: projections that are not loaded just repeat their inputs."""
     for module in twin.modules():
         if type(module) is nn.Linear and stored_of(module.weight):
-            module.forward = partial(_repeat, module.out_features)
+            module.forward = partial(_repeat, module.out_features)  # type: ignore[method-assign]
 
 
 def _repeat(outputs: int, inputs: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ from .drafting import Drafter, Lookahead
 if TYPE_CHECKING:
     from ..causal_lm import PicCausalLM
 
+Kept = tuple[Tensor, ...] | None  # a tensor for each step, if the caller asks for them
+
 
 @dataclass(frozen=True)
 class SamplingLoop:
@@ -39,8 +41,8 @@ class SamplingLoop:
     ) -> Tensor | GenerateDecoderOnlyOutput:
         config, cache = generation_config, model_kwargs["cache"]
         padding = _padding(config, stopping_criteria)
-        kept_scores = () if config.return_dict_in_generate and config.output_scores else None
-        kept_logits = () if config.return_dict_in_generate and config.output_logits else None
+        kept_scores: Kept = () if config.return_dict_in_generate and config.output_scores else None
+        kept_logits: Kept = () if config.return_dict_in_generate and config.output_logits else None
         are_done = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
         logits, lookahead = _read_prompt(model, input_ids, model_kwargs), Lookahead(model.reader, cache, self.drafters)
         try:

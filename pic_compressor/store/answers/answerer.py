@@ -141,8 +141,8 @@ class Answerer:
             candidate = read_passages(self.model, ranking, context, within, held, request.max_new_tokens, close)
             if request.read or candidate.confidence >= SURE:
                 return candidate
-        texts = self._fit(request, [passage.block.reading for passage in in_document_order(close)])
-        return read_passages(self.model, ranking, texts, close, held, request.max_new_tokens)
+        context = self._fit(request, [passage.block.reading for passage in in_document_order(close)])
+        return read_passages(self.model, ranking, context, close, held, request.max_new_tokens)
 
     def _lay_out(self, request: Request, matches: list[Match], read: str | None) -> list[str | Memory]:
         segments = [match.segment for match in matches]
