@@ -59,6 +59,6 @@ def draw() -> None:
     perplexity.set(xscale="log", xlabel="position in the text", title="Perplexity of the same tokens")
     perplexity.set_xticks(LENGTHS, [f"{length:,}" for length in LENGTHS])
     tidy(recall)
-    recall.legend(frameon=False, fontsize=9, loc="center right", bbox_to_anchor=(1, 0.62))  # clear of the curves
+    recall.legend(fontsize=9, loc="upper left", framealpha=1, edgecolor="white")  # over the bound's line
     tidy(perplexity)
     figure.savefig(DOCS / "figures" / "brillm-cs-long-context.png", dpi=110)
