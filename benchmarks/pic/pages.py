@@ -19,7 +19,7 @@ def prose(text: str) -> str:
 def fill(page: str, tables: Mapping[str, str]) -> str:
     """The page with each table between its markers, `<!-- name -->` and `<!-- end -->`."""
     for name, text in tables.items():
-        if len(pieces := re.split(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", page)) != 2:
+        if len(pieces := re.split(f"(?s)<!-- {name} -->\n.*?(?=<!-- end -->)", page)) != 2:
             raise ValueError(f"The page needs one block named {name}, and has {len(pieces) - 1}.")
-        page = f"\n{text}\n\n".join(pieces)  # Python-Markdown reads a table only between blank lines
+        page = f"<!-- {name} -->\n\n{text}\n\n".join(pieces)  # Python-Markdown reads a table only between blank lines
     return page

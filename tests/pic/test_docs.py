@@ -22,3 +22,8 @@ def test_remote_code_asks_for_the_declared_transformers():
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     code = (ROOT / "pic_compressor" / "model" / "configuration_pic.py").read_text()
     assert re.search(r'require_version\("(.+?)"', code)[1] in required
+
+
+def test_an_empty_block_is_filled_as_a_full_one_is():
+    filled = pages.fill("<!-- a -->\n<!-- end -->\n<!-- b -->\nold\n<!-- end -->", {"a": "one", "b": "two"})
+    assert filled == "<!-- a -->\n\none\n\n<!-- end -->\n<!-- b -->\n\ntwo\n\n<!-- end -->"
