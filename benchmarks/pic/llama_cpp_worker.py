@@ -14,6 +14,7 @@ from .workers import serve
 BATCH, PASS = 2048, 512  # llama.cpp's defaults
 SHORT_WINDOW = 256
 LAYER_HEADER = 12  # bytes before a layer's keys, and before its values, in a saved state
+CELLS_HEADER = 16  # bytes before the first layer: whether values are transposed, the layers, and two sizes of rotation
 
 
 class Context:
@@ -66,7 +67,7 @@ def transpose_values(state: np.ndarray, model: Any, cells: int) -> None:
     head_size = llama.llama_model_n_embd(model) // llama.llama_model_n_head(model)
     layers, width = llama.llama_model_n_layer(model), head_size * llama.llama_model_n_head_kv(model)
     step = LAYER_HEADER + 2 * cells * width
-    flags = len(state) - 2 * layers * step - 8
+    flags = len(state) - 2 * layers * step - CELLS_HEADER
     if struct.unpack_from("II", state.data, flags) != (0, layers):
         raise RuntimeError("This llama.cpp lays its states out in another way.")
     struct.pack_into("I", state.data, flags, 1)
