@@ -54,7 +54,7 @@ def draw() -> None:
             points = [row for row in rows.values() if row["method"] == method]
             sizes, means = [row["bytes"] for row in points], [row["score"]["mean"] for row in points]
             errors = [[abs(row["score"][end] - row["score"]["mean"]) for row in points] for end in ("low", "high")]
-            axes.errorbar(sizes, means, errors, "o-", color=colour, label=peers_race.TITLES[method], elinewidth=0.5)
+            axes.errorbar(sizes, means, errors, fmt="o-", color=colour, label=peers_race.TITLES[method], elinewidth=0.5)
         axes.axhline(rows["no_context"]["score"]["mean"], color="#6b7280", linestyle=":", label="Nothing")
         plot.logarithmic_x(axes, [round(rows["full_text"]["bytes"] / ratio) for ratio in (16, 8, 4, 2, 1)], "{:,}")
         axes.set(xlabel="Bytes for each token of text", ylabel="F1 on XQuAD", ylim=(0, None))
