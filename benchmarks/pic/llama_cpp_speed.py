@@ -175,13 +175,18 @@ def tables() -> dict[str, str]:
 def headline() -> list[str]:
     result = harness.recorded("llama-cpp")[LARGE]["8"]
     times = {figure: medians(result, figure) for figure in ("scratch", "stored", "decode")}
+    f1 = {way: f"{score['f1']['mean']:.0f}" for way, score in harness.recorded("speed")["SmolLM2-1.7B"].items()}
 
     def cells(side: int) -> str:
         scratch, stored, decode = (cell(figure, pair[side]) for figure, pair in times.items())
         return f"{scratch} s; {stored} s; {decode}"
 
     what = "first token from the text; from a stored state; then tokens a second"
-    return [f"The 1.7B in 8 bits on a CPU, at {result['tokens']:,} tokens: {what}", cells(0), f"llama.cpp: {cells(1)}"]
+    return [
+        f"The 1.7B in 8 bits on a CPU, at {result['tokens']:,} tokens: {what}",
+        f"{cells(0)}. F1 from the whole memory: {f1['memory']}",
+        f"llama.cpp: {cells(1)}. F1 from the whole text: {f1['full_text']}",
+    ]
 
 
 def main() -> None:

@@ -107,12 +107,16 @@ def answers(model: PicCompressorModel, text: str, passages: Sequence[Passage], w
 
 def tables() -> dict[str, str]:
     recorded = harness.recorded("speed")
-    times, scores = recorded["speed"]["ways"], recorded["answers"]
+    times, scores = recorded["speed"]["ways"], recorded["SmolLM2-135M"]
     rows = [
         [title, interval(scores[way]["f1"], 0) if way in scores else "", *contenders.cells(times[way], times["stock"])]
         for way, title in WAYS.items()
     ]
-    return {"at-length": table(["The decoder reads", "F1", *contenders.HEADER], rows)}
+    large = [[WAYS[way], interval(score["f1"], 0)] for way, score in recorded["SmolLM2-1.7B"].items()]
+    return {
+        "at-length": table(["The decoder reads", "F1", *contenders.HEADER], rows),
+        "at-length-1.7b": table(["The 1.7B reads", "F1"], large),
+    }
 
 
 def main() -> None:
@@ -120,8 +124,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=TOKENS)
     parser.add_argument("--parts", nargs="+", choices=("speed", "answers"), default=("speed", "answers"))
     parser.add_argument("--ways", nargs="+", choices=list(WAYS)[1:], default=list(WAYS)[1:], help="for the answers")
+    parser.add_argument("--weight_bits", type=int, choices=(8,))
     options = parser.parse_args()
-    model = PicCompressorModel.from_pretrained(options.model)
+    model = harness.load_model(options)
     stamp, passages = harness.stamp(model), paragraphs(model, options.data, options.tokens)
     text = "\n\n".join(passage.text for passage in passages)
     if "speed" in options.parts:
@@ -130,9 +135,9 @@ def main() -> None:
         result = {"hardware": hardware(model), "ways": speed(model, text, questions)}
         harness.save(options.json, harness.load(options.json) | {"speed": stamp | result})
     if "answers" in options.parts:
-        sizes = harness.sizes(passages) | {"tokens": len(model.layout.ids(text))}
+        sizes = harness.sizes(passages) | {"tokens": len(model.layout.ids(text)), "precision": harness.precision(model)}
         for way, score in answers(model, text, passages, options.ways).items():
-            harness.keep(options.json, "answers", way, stamp | sizes | score)
+            harness.keep(options.json, harness.short_name(model), way, stamp | sizes | score)
 
 
 if __name__ == "__main__":
