@@ -160,7 +160,7 @@ def headline() -> list[str]:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cache", type=Path, default=Path("runs/answers"), help="for the folders and their stores")
-    parser.add_argument("--weight_bits", type=int, choices=(8,))
+    harness.add_weight_bits(parser)
 
 
 def main() -> None:

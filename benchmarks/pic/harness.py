@@ -35,6 +35,10 @@ def options(about: str | None, name: str, data: str | None = None) -> argparse.A
     return parser
 
 
+def add_weight_bits(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--weight_bits", type=int, choices=(8,))
+
+
 def load_model(options: argparse.Namespace) -> PicCompressorModel:
     """`--model` as the command line takes it: a checkpoint, a shipped one's name, or a decoder to calibrate."""
     return load_checkpoint(options.model, weight_bits=options.weight_bits)

@@ -175,7 +175,7 @@ def tables() -> dict[str, str]:
 def headline() -> list[str]:
     result = harness.recorded("llama-cpp")[LARGE]["8"]
     times = {figure: medians(result, figure) for figure in ("scratch", "stored", "decode")}
-    f1 = {way: f"{score['f1']['mean']:.0f}" for way, score in harness.recorded("speed")["SmolLM2-1.7B"].items()}
+    f1 = {way: f"{score['f1']['mean']:.0f}" for way, score in harness.recorded("speed")[speed.LARGE].items()}
 
     def cells(side: int) -> str:
         scratch, stored, decode = (cell(figure, pair[side]) for figure, pair in times.items())

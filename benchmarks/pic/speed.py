@@ -24,6 +24,7 @@ DOCUMENT = Path(__file__).parents[2] / "examples" / "lighthouse_railway.md"
 TOKENS, RATIO = 8000, 4
 QUESTIONS_EACH = 2  # of a paragraph
 TIMED_QUESTIONS = 7
+SMALL, LARGE = "SmolLM2-135M", "SmolLM2-1.7B"  # as the results name them
 WAYS = {
     "stock": "The whole text, through the stock decoder",
     "full_text": "The whole text, through our kernels",
@@ -107,12 +108,12 @@ def answers(model: PicCompressorModel, text: str, passages: Sequence[Passage], w
 
 def tables() -> dict[str, str]:
     recorded = harness.recorded("speed")
-    times, scores = recorded["speed"]["ways"], recorded["SmolLM2-135M"]
+    times, scores = recorded["speed"][SMALL]["ways"], recorded[SMALL]
     rows = [
         [title, interval(scores[way]["f1"], 0) if way in scores else "", *contenders.cells(times[way], times["stock"])]
         for way, title in WAYS.items()
     ]
-    large = [[WAYS[way], interval(score["f1"], 0)] for way, score in recorded["SmolLM2-1.7B"].items()]
+    large = [[WAYS[way], interval(score["f1"], 0)] for way, score in recorded[LARGE].items()]
     return {
         "at-length": table(["The decoder reads", "F1", *contenders.HEADER], rows),
         "at-length-1.7b": table(["The 1.7B reads", "F1"], large),
@@ -124,20 +125,21 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=TOKENS)
     parser.add_argument("--parts", nargs="+", choices=("speed", "answers"), default=("speed", "answers"))
     parser.add_argument("--ways", nargs="+", choices=list(WAYS)[1:], default=list(WAYS)[1:], help="for the answers")
-    parser.add_argument("--weight_bits", type=int, choices=(8,))
+    harness.add_weight_bits(parser)
     options = parser.parse_args()
     model = harness.load_model(options)
+    decoder = harness.short_name(model)
     stamp, passages = harness.stamp(model), paragraphs(model, options.data, options.tokens)
     text = "\n\n".join(passage.text for passage in passages)
     if "speed" in options.parts:
         questions = [passage.questions[0].text for passage in random.Random(0).choices(passages, k=TIMED_QUESTIONS)]
         speed(model, excerpt(model, text, 64), questions[:1])  # every first call is paid
         result = {"hardware": hardware(model), "ways": speed(model, text, questions)}
-        harness.save(options.json, harness.load(options.json) | {"speed": stamp | result})
+        harness.keep(options.json, "speed", decoder, stamp | result)
     if "answers" in options.parts:
         sizes = harness.sizes(passages) | {"tokens": len(model.layout.ids(text)), "precision": harness.precision(model)}
         for way, score in answers(model, text, passages, options.ways).items():
-            harness.keep(options.json, harness.short_name(model), way, stamp | sizes | score)
+            harness.keep(options.json, decoder, way, stamp | sizes | score)
 
 
 if __name__ == "__main__":
